@@ -1,0 +1,2 @@
+description: Sends the node's metrics to the collector.
+recipes: [ganglia.agent]

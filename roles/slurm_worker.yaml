@@ -1,0 +1,3 @@
+description: Runs Slurm jobs.
+roles: [users]
+recipes: [munge, slurm.client, slurm.worker]

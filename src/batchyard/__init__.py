@@ -1,0 +1,58 @@
+"""Batch clusters on demand. These are the names that inventories and recipes use."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from batchyard.model.checks import Listening, Succeeds
+    from batchyard.model.cluster import Cluster, Pool
+    from batchyard.model.errors import BatchyardError, InputError
+    from batchyard.model.recipe import Attributes, recipe
+    from batchyard.model.resources import (
+        Command,
+        Directory,
+        File,
+        Link,
+        Package,
+        Resource,
+        Service,
+        Template,
+        User,
+    )
+    from batchyard.model.role import Role
+    from batchyard.model.secret import Secret
+    from batchyard.model.site import Site
+    from batchyard.model.view import NodeView
+
+__all__ = [
+    "Attributes",
+    "BatchyardError",
+    "Cluster",
+    "Command",
+    "Directory",
+    "File",
+    "InputError",
+    "Link",
+    "Listening",
+    "NodeView",
+    "Package",
+    "Pool",
+    "Resource",
+    "Role",
+    "Secret",
+    "Service",
+    "Site",
+    "Succeeds",
+    "Template",
+    "User",
+    "recipe",
+]
+
+
+def __getattr__(name: str) -> Any:
+    # Every pyinfra start imports this package for its connector, so the names load on first use.
+    if name in __all__:
+        for part in ("errors", "secret", "resources", "checks", "cluster", "recipe", "role", "site", "view"):
+            if found := getattr(import_module(f"batchyard.model.{part}"), name, None):
+                return found
+    raise AttributeError(f"module 'batchyard' has no attribute {name!r}")

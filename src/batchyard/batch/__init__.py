@@ -1,0 +1,1 @@
+"""Batch systems: one small protocol, and an adapter for each."""

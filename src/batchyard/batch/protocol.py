@@ -1,0 +1,70 @@
+"""What the lifecycle asks of a batch system. Every call takes many nodes or jobs, and costs one round trip."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+from batchyard.ssh.link import Link
+
+WorkerState = Literal["idle", "busy", "draining", "down"]
+
+# Starts the reason of every drain that batchyard ends by itself. Any other drain is an administrator's.
+OURS = "batchyard: "
+
+
+@dataclass(frozen=True)
+class Worker:
+    state: WorkerState  # "draining" lasts until `resume`, also when the last job has ended
+    has_jobs: bool = False
+    reason: str = ""
+
+
+@dataclass(frozen=True)
+class Job:
+    id: str
+    uid: int
+    state: Literal["queued", "running"]
+    nodes: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Submission:
+    """A one-core job of a few seconds, for one node."""
+
+    user: str
+    node: str
+    script: str
+    log: str
+
+
+class Batch(Protocol):
+    """A query that fails raises an error. It never gives an empty answer."""
+
+    def workers(self) -> dict[str, Worker]: ...
+
+    def jobs(self) -> list[Job]:
+        """All that have not ended."""
+
+    def submit(self, submissions: Sequence[Submission]) -> list[str]: ...
+
+    def cancel(self, jobs: Collection[str]) -> None: ...
+
+    def hold(self, jobs: Collection[str]) -> None:
+        """Keep queued jobs from starting."""
+
+    def drain(self, nodes: Collection[str], reason: str) -> None:
+        """Start no more jobs there. Running ones go on."""
+
+    def resume(self, nodes: Collection[str]) -> None: ...
+
+    def write_off(self, nodes: Collection[str], reason: str) -> None:
+        """The machines are gone: queue their jobs again."""
+
+    def leave(self, nodes: Collection[str]) -> None:
+        """Forget workers that have no jobs."""
+
+    def runs_jobs(self, worker: Link) -> bool:
+        """Ask the worker itself, for when the server cannot say."""
+
+    def worker_log(self, worker: Link) -> str:
+        """The end of its daemon's log, to explain why it takes no jobs."""

@@ -1,0 +1,108 @@
+"""Slurm, through its commands on the head. Workers join by themselves, as dynamic nodes."""
+
+import re
+from collections.abc import Collection, Sequence
+from typing import Literal
+
+from batchyard.batch.protocol import Job, Submission, Worker, WorkerState
+from batchyard.model.errors import BatchyardError, last_lines
+from batchyard.ssh.link import Link, line
+
+_PER_CALL = 500
+_WAITING = ("PENDING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED", "RESV_DEL_HOLD", "SPECIAL_EXIT")
+
+
+def parse_workers(text: str) -> dict[str, Worker]:
+    """From sinfo's `%N|%T|%C|%E`. A state may end in a flag, of which `*` means that the node does not answer."""
+    workers = {}
+    for row in text.splitlines():
+        if not (found := re.fullmatch(r"([\w.-]+)\|([a-z_]+)(\S*)\|(\d+)/\d+/\d+/\d+\|(.*)", row)):
+            continue  # an empty partition has a row with no node; a reason may have several lines
+        name, word, flags, allocated, reason = found.groups()
+        has_jobs = int(allocated) > 0 or word in ("allocated", "mixed", "completing", "draining")
+        state: WorkerState = "down"
+        if word in ("drained", "draining", "fail", "failing", "maint", "reserved"):
+            state = "draining"
+            reason = f"it is {word}" if reason == "none" else reason
+        elif "*" not in flags and word in ("idle", "planned", "allocated", "mixed", "completing"):
+            state = "busy" if has_jobs else "idle"
+        elif reason == "none":
+            reason = "it does not answer the server" if "*" in flags else f"its state is {word}"
+        workers[name] = Worker(state, has_jobs, "" if reason == "none" else reason)
+    return workers
+
+
+def expand_hosts(text: str) -> tuple[str, ...]:
+    """The names in a host list such as `worker-[1-3,7],gpu-1`."""
+    names = []
+    for prefix, ranges in re.findall(r"([^,\[\]]+)(?:\[([\d,-]+)\])?", text):
+        for span in ranges.split(","):
+            first, _, last = span.partition("-")
+            names += (
+                [f"{prefix}{n:0{len(first)}}" for n in range(int(first), int(last or first) + 1)] if span else [prefix]
+            )
+    return tuple(names)
+
+
+def parse_jobs(text: str) -> list[Job]:
+    """From squeue's `%A|%U|%T|%N`."""
+    jobs = []
+    for row in text.splitlines():
+        if not (found := re.fullmatch(r"(\d+)\|(\d+)\|(\w+)\|(.*)", row)):
+            raise BatchyardError(f"cannot read this line of squeue: {row!r:.100}")
+        state: Literal["queued", "running"] = "queued" if found[3] in _WAITING else "running"
+        jobs.append(Job(found[1], int(found[2]), state, expand_hosts(found[4])))
+    return jobs
+
+
+class Slurm:
+    def __init__(self, head: Link) -> None:
+        self._head = head
+
+    def workers(self) -> dict[str, Worker]:
+        return parse_workers(self._head.script("sinfo --noheader --all --Node -o '%N|%T|%C|%E'", "list Slurm's nodes"))
+
+    def jobs(self) -> list[Job]:
+        query = "squeue --noheader --all -o '%A|%U|%T|%N'"
+        return parse_jobs(self._head.script(query, "list Slurm's jobs"))
+
+    def submit(self, submissions: Sequence[Submission]) -> list[str]:
+        calls = [
+            line("printf", "%s", job.script)
+            + " | "
+            + line("setpriv", "--reuid", job.user, "--regid", job.user, "--clear-groups", "--reset-env")
+            + " "
+            + line("sbatch", "--parsable", "--no-requeue", "-t1", "-D/", "-Jbatchyard", "-w", job.node, "-o", job.log)
+            for job in submissions
+        ]
+        return [row.partition(";")[0] for row in self._head.script("\n".join(calls), "submit a job").split()]
+
+    def _for_all(self, template: str, names: Collection[str], doing: str, *words: str) -> None:
+        ordered = sorted(names)
+        lists = [",".join(ordered[at : at + _PER_CALL]) for at in range(0, len(ordered), _PER_CALL)]
+        if lists:
+            self._head.script("\n".join(line(*template.format(some).split(), *words) for some in lists), doing)
+
+    def cancel(self, jobs: Collection[str]) -> None:
+        self._for_all("scancel --quiet {}", jobs, "cancel jobs")
+
+    def hold(self, jobs: Collection[str]) -> None:
+        self._for_all("scontrol hold {}", jobs, "hold jobs")
+
+    def drain(self, nodes: Collection[str], reason: str) -> None:
+        self._for_all("scontrol update NodeName={} State=DRAIN", nodes, "drain workers", f"Reason={reason}")
+
+    def resume(self, nodes: Collection[str]) -> None:
+        self._for_all("scontrol update NodeName={} State=RESUME", nodes, "resume workers")
+
+    def write_off(self, nodes: Collection[str], reason: str) -> None:
+        self._for_all("scontrol update NodeName={} State=DOWN", nodes, "mark workers as down", f"Reason={reason}")
+
+    def leave(self, nodes: Collection[str]) -> None:
+        self._for_all("scontrol delete NodeName={}", nodes, "remove workers from Slurm")
+
+    def runs_jobs(self, worker: Link) -> bool:
+        return bool(worker.script("pgrep -x slurmstepd || [ $? = 1 ]", "list its jobs").strip())
+
+    def worker_log(self, worker: Link) -> str:
+        return last_lines(worker.run("journalctl --no-pager --quiet -o cat -n 8 -u slurmd").text)

@@ -1,0 +1,1 @@
+"""The `batchyard` command: parsing and display only."""

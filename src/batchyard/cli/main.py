@@ -1,0 +1,55 @@
+"""The `batchyard` command. Each command imports what it needs when it runs, so that `--help` is quick."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from batchyard.cli import context, host, image, look, start
+
+app = typer.Typer(
+    help="Batch clusters on demand, from declarative recipes.",
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for command in (host.init, host.doctor, start.plan, start.up, start.verify, start.down, look.status, look.search):
+    app.command()(command)
+for name, other in {
+    "ssh": look.ssh,
+    "exec": look.execute,
+    "ssh-config": look.ssh_config,
+    "console": look.console,
+    "open": look.open_page,
+}.items():
+    app.command(name)(other)
+app.add_typer(image.app, name="image")
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(f"batchyard {version('batchyard')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _before_the_command(
+    inventory: context.Inventory = None,
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    context.given_before_command[:] = [inventory] if inventory else []
+
+
+def main() -> None:
+    from batchyard.model.errors import BatchyardError
+
+    try:
+        app()
+    except BatchyardError as error:
+        print(error.shown(), file=sys.stderr)
+        sys.exit(error.exit_status)

@@ -1,0 +1,106 @@
+"""The commands that plan, build, check and remove a cluster."""
+
+import sys
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from batchyard.cli.context import Inventory, Json, Yes, asking, cluster, write_json
+from batchyard.cli.display import show
+from batchyard.model.errors import InputError
+
+if TYPE_CHECKING:
+    from batchyard.lifecycle.live import LiveCluster
+
+Limit = Annotated[str | None, typer.Option("--limit", help="Only the nodes that match.", metavar="QUERY")]
+
+
+def matching(live: "LiveCluster", query: str) -> list[str]:
+    from batchyard.lifecycle.status import search
+
+    if not (nodes := search(live, query)):
+        raise InputError(f"no node matches {query!r}")
+    return nodes
+
+
+def plan(inventory: Inventory = None, limit: Limit = None, json: Json = False) -> None:
+    """Show what `up` would change, with file diffs."""
+    with cluster(inventory) as live:
+        from batchyard.lifecycle import plan, report
+
+        outcome = plan.plan(live, matching(live, limit) if limit is not None else None, diffs=not json)
+    if json:
+        write_json(outcome.to_json())
+    elif outcome.changed:
+        show(report.change_lines(outcome))
+        print(f"To make these changes: {report.command_prefix(live)} up")
+    elif not outcome.failures:
+        print(f"Nothing differs on {report.counted(len(outcome.changes), 'node')}.")
+    show(report.problem_lines(outcome), sys.stderr)
+    raise typer.Exit(outcome.exit_status)
+
+
+def up(
+    inventory: Inventory = None,
+    limit: Limit = None,
+    diff: Annotated[bool, typer.Option("--diff", help="Show how each file changed.")] = False,
+    yes: Yes = False,
+    json: Json = False,
+) -> None:
+    """Make the cluster what the inventory declares, and prove it."""
+    with cluster(inventory) as live:
+        from batchyard.lifecycle import report, up
+
+        outcome = up.up(live, matching(live, limit) if limit is not None else None, confirm=asking(yes), diffs=diff)
+    if json:
+        write_json(outcome.to_json())
+    show(report.change_lines(outcome), sys.stderr if json else None)
+    show(report.summary_lines(live, outcome), sys.stderr if json or outcome.failures else None)
+    raise typer.Exit(outcome.exit_status)
+
+
+def verify(inventory: Inventory = None, json: Json = False) -> None:
+    """Check every node, and run a job on each idle worker."""
+    with cluster(inventory) as live:
+        from batchyard.lifecycle import verify
+
+        verdicts = verify.verify(live)
+    failed = sum(not verdict.ok for verdict in verdicts)
+    if json:
+        write_json({"checks": [asdict(verdict) for verdict in verdicts]})
+    else:
+        for verdict in sorted(verdicts, key=lambda verdict: not verdict.ok):
+            show(
+                [f"{'ok  ' if verdict.ok else 'FAIL'}  {verdict.name}{f': {verdict.detail}' if verdict.detail else ''}"]
+            )
+        print(f"{failed} of {len(verdicts)} checks failed." if failed else f"All {len(verdicts)} checks passed.")
+    raise typer.Exit(bool(failed))
+
+
+def down(
+    inventory: Inventory = None,
+    now: Annotated[bool, typer.Option("--now", help="Interrupt running jobs.")] = False,
+    delete_data: Annotated[
+        str | None,
+        typer.Option(help="Also delete /home and all other data. Type the cluster's name.", metavar="CLUSTER"),
+    ] = None,
+    yes: Yes = False,
+    json: Json = False,
+) -> None:
+    """Destroy the cluster's machines. Its data stays."""
+    with cluster(inventory) as live:
+        from batchyard.lifecycle import down, report
+
+        if delete_data not in (None, live.name):
+            raise InputError(
+                f'--delete-data names "{delete_data}", but this cluster is "{live.name}"; nothing was changed'
+            )
+        nodes = down.down(live, confirm=asking(yes), now=now, delete_data=delete_data is not None)
+    if json:
+        write_json({"destroyed": nodes})
+    kept = "Its data is kept for the next up." if live.observation.record else "It has no data at the site."
+    print(
+        f"{live.name} is down: {report.counted(len(nodes), 'machine')} destroyed. {kept}",
+        file=sys.stderr if json else None,
+    )

@@ -1,0 +1,141 @@
+#!/bin/sh
+# The steps of a change. change.py appends the calls, and sends the files that they name in the same archive.
+set -eu
+export LC_ALL=C.UTF-8
+umask 022
+state=/var/lib/batchyard
+payload=$PWD
+step="begin"
+draft=
+cd /
+trap 'status=$?; [ -z "$draft" ] || rm -f "$draft"; rm -rf "$payload"; [ $status = 0 ] || echo "$step" >&3' EXIT
+trap 'exit 1' HUP PIPE TERM
+exec </dev/null 3>&1 >&2 9>$state/lock
+flock 9
+
+doing() { step=$1; }
+
+# Keeps what stood at these paths before they became ours, to put it back when they no longer are.
+keep_originals() {
+    mkdir -p $state/originals
+    cp -an --parents -t $state/originals -- "$@"
+}
+
+manifest() {
+    mv "$payload/$1" $state/manifest
+}
+
+# A stamp goes before its resources change and comes back after the restart, so a killed run is finished by the next.
+forget() {
+    for prefix; do
+        shift
+        set -- "$@" "$state/stamps/$prefix".*
+    done
+    rm -f -- "$@"
+}
+
+remember() {
+    [ -d $state/stamps ] || mkdir $state/stamps
+    for stamp; do : >"$state/stamps/$stamp"; done
+}
+
+put_file() { # path payload mode owner group validate
+    draft=${1%/*}/.batchyard-draft
+    install -D -T -m "$3" -o "$4" -g "$5" "$payload/$2" "$draft"
+    if [ -n "$6" ]; then
+        step="$step: the new file fails its test, so the old one stays"
+        sh -c "$6" validate "$draft" 3>&- 9>&-
+    fi
+    mv -fT "$draft" "$1"
+    draft=
+}
+
+put_directory() { # path mode owner group recursive
+    [ ! -L "$1" ] || { echo "$1 is a link" && exit 1; }
+    install -d -m "00$2" -o "$3" -g "$4" "$1"
+    [ -z "$5" ] || chown -hR "$3:$4" "$1"
+}
+
+put_link() { # path target
+    [ -d "${1%/*}/" ] || mkdir -p "${1%/*}"
+    ln -sfT -- "$2" "$1"
+}
+
+give_back() {
+    if [ -e "$state/originals$1" ] || [ -L "$state/originals$1" ]; then
+        mv -fT "$state/originals$1" "$1"
+    elif [ ! -d "$1" ] || [ -L "$1" ]; then
+        rm -f "$1"
+    fi
+}
+
+add_users() {
+    systemd-sysusers - <"$payload/$1"
+}
+
+set_shell() {
+    usermod -s "$2" "$1"
+}
+
+# Ends the user's logins, but neither jobs nor files.
+remove_user() {
+    if uid=$(id -u "$1" 2>/dev/null); then
+        userdel -f "$1"
+        pkill -KILL -u "$uid" '^sshd' || :
+    fi
+}
+
+stop_services() {
+    for unit; do
+        systemctl stop -- "$unit" || [ $? = 5 ] # 5: there is no such unit
+        systemctl disable --quiet --no-reload -- "$unit" 2>/dev/null || :
+    done
+}
+
+report_failed() {
+    for unit; do
+        if ! systemctl is-active --quiet -- "$unit"; then
+            step="start $unit"
+            journalctl --no-pager --quiet -o cat -n 12 -u "$unit" || :
+            exit 1
+        fi
+    done
+}
+
+units() { # verb unit...
+    verb=$1
+    shift
+    systemctl "$verb" -- "$@" || { report_failed "$@" && exit 1; }
+}
+
+# Starting a unit succeeds even when its daemon then dies, so wait for the port and watch the units.
+await_port() { # port-in-hex unit...
+    port=$1
+    shift
+    tries=0
+    until grep -qs ":$port 0*:0000 0A" /proc/net/tcp /proc/net/tcp6; do
+        tries=$((tries + 1))
+        [ $((tries % 10)) != 0 ] || report_failed "$@"
+        [ $tries -lt 600 ] || { journalctl --no-pager --quiet -o cat -n 12 -u "$1" && exit 1; }
+        sleep 0.1
+    done
+}
+
+confirm_running() {
+    case $(systemctl is-active -- "$@") in
+    *inactive* | *failed* | *activating*) report_failed "$@" ;;
+    esac
+}
+
+run_command() { # run unless
+    sh -ec "$1" 3>&- 9>&-
+    if [ -n "$2" ] && ! sh -c "$2" >/dev/null 3>&- 9>&-; then
+        echo "it ran, but its test still fails: $2"
+        exit 1
+    fi
+}
+
+# A container's file system is its host's, and flushing that would take long.
+flush() {
+    [ -e /run/systemd/container ] || sync -f /etc
+}

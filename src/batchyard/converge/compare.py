@@ -1,0 +1,157 @@
+"""Decides, with no I/O, how a node differs from what is wanted."""
+
+import hashlib
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field
+
+from batchyard.converge.ledger import Ledger
+from batchyard.converge.probe import Seen, SeenEntry, SeenService
+from batchyard.model.errors import BatchyardError
+from batchyard.model.resources import PHASES, Command, Directory, File, Link, Owned, Package, Phase, Service, User
+from batchyard.model.secret import reveal
+from batchyard.model.wanted import Wanted
+
+# Users' data lives under these. A file there that is no longer declared is left alone.
+KEPT = ("/home/", "/srv/")
+RUNNING = ("active", "reloading")
+NOT_ENABLED = ("", "disabled", "masked", "masked-runtime", "enabled-runtime", "linked")
+
+
+@dataclass(frozen=True)
+class Change:
+    resource: str  # a resource's key
+    action: str
+    reason: str = ""
+    disruptive: bool = False
+    diff: str = field(default="", compare=False)
+
+    @property
+    def kind(self) -> str:
+        return self.resource.partition(" ")[0]
+
+    @property
+    def name(self) -> str:
+        return self.resource.partition(" ")[2]
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:20]
+
+
+def stamp_prefix(key: str) -> str:
+    return _digest(key)
+
+
+def stamp(wanted: Wanted, key: str, ledger: Ledger) -> str:
+    """The name of the file that says: this service was started, or this command run, with exactly these resources."""
+    states = []
+    for other in (wanted.resources[watched] for watched in wanted.watches[key]):
+        states.append(sha256(other, ledger) if isinstance(other, File) else other.fingerprint)
+    if isinstance(command := wanted.resources[key], Command):
+        states.append(command.run)
+    return f"{stamp_prefix(key)}.{_digest(' '.join(states))}"
+
+
+def content(file: File, ledger: Ledger) -> bytes:
+    return reveal(file.data, ledger.secrets) if file.secrets else file.data
+
+
+def sha256(file: File, ledger: Ledger) -> str:
+    return hashlib.sha256(content(file, ledger)).hexdigest() if file.secrets else file.sha256
+
+
+def compare(wanted: Wanted, seen: Seen, ledger: Ledger, phases: Collection[Phase] = PHASES) -> list[Change]:
+    """The changes, removals first. Only a comparison of all phases removes anything."""
+    chosen = [resource for resource in wanted.resources.values() if resource.phase in phases]
+    holders = {number: name for name, (number, _) in seen.users.items()}, {gid: n for n, gid in seen.groups.items()}
+    found: dict[str, tuple[str, str] | None] = {}
+    for resource in chosen:
+        match resource:
+            case File():
+                found[resource.key] = _file(resource, seen, ledger)
+            case Directory():
+                found[resource.key] = _directory(resource, seen.entries.get(resource.name))
+            case Link():
+                found[resource.key] = _link(resource, seen.entries.get(resource.name))
+            case Package():
+                found[resource.key] = None if resource.name in seen.packages else ("install", "")
+            case User():
+                found[resource.key] = _user(resource, ledger.uids[resource.name], seen, *holders)
+
+    def outdated(key: str) -> str:
+        if changed := [other for other in wanted.watches.get(key, ()) if found.get(other)]:
+            return f"for {changed[0]}"
+        return "its settings are new" if key in wanted.watches and stamp(wanted, key, ledger) not in seen.stamps else ""
+
+    for resource in chosen:
+        match resource:
+            case Service():
+                found[resource.key] = _service(seen.services.get(resource.name, SeenService()), outdated(resource.key))
+            case Command() if (reason := outdated(resource.key)) or resource.name in seen.unmet:
+                found[resource.key] = "run", reason
+
+    changes = list(_removals(wanted, seen)) if len(phases) == len(PHASES) else []
+    for resource in chosen:
+        if difference := found.get(resource.key):
+            disruptive = isinstance(resource, Service) and resource.disruptive and difference[0] == "restart"
+            changes.append(Change(resource.key, *difference, disruptive))
+    return changes
+
+
+def _removals(wanted: Wanted, seen: Seen) -> Iterator[Change]:
+    for key, note in reversed(list(seen.manifest.items())):
+        kind, _, name = key.partition(" ")
+        if key not in wanted.resources and kind != "command" and not name.startswith(KEPT):
+            yield Change(key, "stop" if kind == "service" else "remove", "no longer declared", note == "disruptive")
+
+
+def _ownership(resource: Owned, entry: SeenEntry) -> list[str]:
+    faults = [f"mode {entry.mode:04o} -> {resource.mode:04o}"] if entry.mode != resource.mode else []
+    if (entry.owner, entry.group) != (resource.owner, resource.group):
+        faults.append(f"owner {entry.owner}:{entry.group} -> {resource.owner}:{resource.group}")
+    return faults
+
+
+def _file(file: File, seen: Seen, ledger: Ledger) -> tuple[str, str] | None:
+    if not (entry := seen.entries.get(file.name)):
+        return "create", ""
+    if entry.type != "f":
+        return "update", "not a plain file"
+    faults = (["content"] if seen.sha256.get(file.name) != sha256(file, ledger) else []) + _ownership(file, entry)
+    return ("update", ", ".join(faults)) if faults else None
+
+
+def _directory(directory: Directory, entry: SeenEntry | None) -> tuple[str, str] | None:
+    if not entry:
+        return "create", ""
+    if directory.once:
+        return None
+    faults = _ownership(directory, entry) if entry.type == "d" else ["not a directory"]
+    return ("update", ", ".join(faults)) if faults else None
+
+
+def _link(link: Link, entry: SeenEntry | None) -> tuple[str, str] | None:
+    if not entry:
+        return "create", f"to {link.target}"
+    return None if (entry.type, entry.target) == ("l", link.target) else ("update", f"to {link.target}")
+
+
+def _user(user: User, uid: int, seen: Seen, users: dict[int, str], groups: dict[int, str]) -> tuple[str, str] | None:
+    number, shell = seen.users.get(user.name, (uid, None))
+    if number != uid or seen.groups.get(user.name, uid) != uid:
+        raise BatchyardError(f"user {user.name} should have uid {uid}, but another account or group has that name")
+    if others := {users.get(uid, user.name), groups.get(uid, user.name)} - {user.name}:
+        raise BatchyardError(f"user {user.name} should have uid {uid}, but {others.pop()} has that number")
+    if shell is None:
+        return "create", ""
+    return None if shell == user.shell else ("update", f"shell {shell} -> {user.shell}")
+
+
+def _service(service: SeenService, outdated: str) -> tuple[str, str] | None:
+    if service.active in ("inactive", "failed"):
+        return "start", "it failed" if service.active == "failed" else ""
+    if outdated:
+        return "restart", outdated
+    if service.active not in RUNNING:
+        return "start", f"it is {service.active}"
+    return ("enable", "") if service.enabled in NOT_ENABLED else None

@@ -1,0 +1,90 @@
+"""What a cluster must never forget: uids, secrets and which machines ran a job. It lives on the data volume."""
+
+import secrets
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from importlib.resources import files
+from itertools import count
+
+from batchyard.model.errors import BatchyardError, InputError
+from batchyard.model.resources import User
+from batchyard.model.view import DATA
+from batchyard.ssh.link import Link, line
+
+FORMAT = "1"
+FIRST_UID = 10_000
+_LAST_UID = 59_999  # systemd and Debian keep the numbers above for themselves
+_SCRIPT = files(__package__).joinpath("ledger.sh").read_text()
+
+
+@dataclass(frozen=True)
+class Ledger:
+    uids: Mapping[str, int] = field(default_factory=dict)
+    secrets: Mapping[str, str] = field(default_factory=dict, repr=False)
+    proven: Mapping[str, str] = field(default_factory=dict)  # from a worker to the host key of the machine that ran
+
+    def __bool__(self) -> bool:
+        return bool(self.uids or self.secrets or self.proven)
+
+    def lacks(self, users: Iterable[User], secret_names: Iterable[str]) -> "Ledger":
+        """The entries that must be added for these users and secrets."""
+        holder = {uid: name for name, uid in self.uids.items()}
+        uids = dict(self.uids)
+        free = (uid for uid in count(FIRST_UID) if uid not in holder)
+        for user in sorted(users, key=lambda user: user.uid is None):
+            uid = user.uid or uids.get(user.name) or next(free)
+            if uids.setdefault(user.name, uid) != uid:
+                raise InputError(f"user {user.name} has uid {uids[user.name]}; it cannot move to {uid}")
+            if holder.setdefault(uid, user.name) != user.name:
+                raise InputError(f"user {user.name} cannot have uid {uid}: it belongs to {holder[uid]}, for ever")
+            if uid > _LAST_UID and not user.uid:
+                raise InputError(f"user {user.name} needs a uid: all from {FIRST_UID} to {_LAST_UID} are given out")
+        return Ledger(
+            {name: uid for name, uid in uids.items() if name not in self.uids},
+            {name: secrets.token_hex(64) for name in secret_names if name not in self.secrets},
+        )
+
+    def plus(self, more: "Ledger") -> "Ledger":
+        return Ledger({**more.uids, **self.uids}, {**more.secrets, **self.secrets}, {**self.proven, **more.proven})
+
+    def redact(self, text: str) -> str:
+        for name, value in self.secrets.items():
+            text = text.replace(value, f"<secret {name}>")
+        return text
+
+
+def parse(text: str, node: str) -> Ledger:
+    uids: dict[str, int] = {}
+    values: dict[str, str] = {}
+    proven: dict[str, str] = {}
+    for number, row in enumerate(text.splitlines(), 1):
+        match row.split(" ", 2):
+            case ["format", version] if version != FORMAT:
+                raise BatchyardError(f"the data volume of {node} is from a newer batchyard (format {version})")
+            case ["format", _]:
+                pass
+            case ["uid", name, uid] if uid.isdigit():
+                uids.setdefault(name, int(uid))
+            case ["secret", name, value]:
+                values.setdefault(name, value)
+            case ["proven", name, host_key]:
+                proven[name] = host_key
+            case _:
+                raise BatchyardError(f"{node}: line {number} of {DATA}/batchyard/ledger is damaged")
+    return Ledger(uids, values, proven)
+
+
+def read(head: Link) -> Ledger | None:
+    """None when the data volume is not mounted."""
+    text = head.script(_SCRIPT + line("show", DATA), "read the ledger")
+    return None if text == "unmounted\n" else parse(text, head.name)
+
+
+def append(head: Link, entries: Ledger) -> Ledger:
+    """Add the entries, and give the whole ledger as it then stands."""
+    rows = [
+        *(f"uid {name} {uid}" for name, uid in entries.uids.items()),
+        *(f"secret {name} {value}" for name, value in entries.secrets.items()),
+        *(f"proven {name} {host_key}" for name, host_key in entries.proven.items()),
+    ]
+    return parse(head.script(_SCRIPT + line("append", DATA, FORMAT, *rows), "write the ledger"), head.name)

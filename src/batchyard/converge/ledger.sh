@@ -1,0 +1,27 @@
+#!/bin/sh
+# Reads and extends the ledger. ledger.py appends the call. Secrets pass only through the shell's built-ins.
+
+show() {
+    if ! mountpoint -q "$1"; then
+        echo unmounted
+    elif [ -e "$1/batchyard/ledger" ]; then
+        cat "$1/batchyard/ledger"
+    fi
+}
+
+# The new ledger lands by rename, so a crash or a full disk leaves the old one whole.
+append() {
+    mountpoint "$1" >&2
+    umask 077
+    mkdir -p "$1/batchyard"
+    cd "$1/batchyard" || exit
+    exec 9>lock
+    flock 9
+    if [ -e ledger ]; then cat ledger; else echo "format $2"; fi >ledger.new
+    shift 2
+    printf '%s\n' "$@" >>ledger.new
+    sync ledger.new
+    mv ledger.new ledger
+    sync .
+    cat ledger
+}

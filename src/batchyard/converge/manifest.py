@@ -1,0 +1,37 @@
+"""A node's list of what batchyard owns there. It serves only to find what is no longer declared."""
+
+import json
+from collections.abc import Iterable, Mapping
+
+from batchyard.model.errors import BatchyardError
+from batchyard.model.resources import Directory, File, Package, Resource, Service
+
+FORMAT = 1
+
+# From a resource's key to "secret", "disruptive" or "": what must be known of it once its recipe is gone.
+Manifest = Mapping[str, str]
+
+
+def manifest_of(resources: Iterable[Resource]) -> dict[str, str]:
+    """Packages and directories are never removed, so they are not listed."""
+
+    def note(resource: Resource) -> str:
+        if isinstance(resource, File) and resource.secrets:
+            return "secret"
+        return "disruptive" if isinstance(resource, Service) and resource.disruptive else ""
+
+    return {resource.key: note(resource) for resource in resources if not isinstance(resource, Package | Directory)}
+
+
+def write_manifest(manifest: Manifest) -> bytes:
+    return json.dumps({"format": FORMAT, "owned": manifest}).encode()
+
+
+def read_manifest(text: str, node: str) -> Manifest:
+    try:
+        stored = json.loads(text) if text.strip() else {"format": FORMAT, "owned": {}}
+        if stored["format"] != FORMAT:
+            raise BatchyardError(f"{node} was configured by a newer batchyard (manifest format {stored['format']})")
+        return dict(stored["owned"])
+    except (ValueError, KeyError, TypeError):
+        raise BatchyardError(f"{node}: /var/lib/batchyard/manifest is damaged; delete it and run up again") from None

@@ -1,0 +1,100 @@
+"""Asks a node, in one round trip, for the real state of all its resources."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from importlib.resources import files
+
+from batchyard.converge.manifest import Manifest, read_manifest
+from batchyard.model.errors import BatchyardError
+from batchyard.model.resources import Command, Entry, File, Package, Service, User
+from batchyard.model.wanted import Wanted
+from batchyard.ssh.link import Link, line
+
+_SCRIPT = files(__package__).joinpath("probe.sh").read_text()
+_PATHS_PER_CALL = 2000
+
+
+@dataclass(frozen=True)
+class SeenEntry:
+    type: str  # find's letter: f, d, l, ...
+    mode: int
+    owner: str
+    group: str
+    target: str = ""
+
+
+@dataclass(frozen=True)
+class SeenService:
+    active: str = "inactive"
+    enabled: str = ""
+
+
+@dataclass(frozen=True)
+class Seen:
+    """The default is a node that has nothing."""
+
+    manifest: Manifest = field(default_factory=dict)
+    stamps: frozenset[str] = frozenset()
+    entries: Mapping[str, SeenEntry] = field(default_factory=dict)
+    sha256: Mapping[str, str] = field(default_factory=dict)
+    packages: frozenset[str] = frozenset()
+    services: Mapping[str, SeenService] = field(default_factory=dict)
+    users: Mapping[str, tuple[int, str]] = field(default_factory=dict)  # uid and shell
+    groups: Mapping[str, int] = field(default_factory=dict)
+    unmet: frozenset[str] = frozenset()  # commands whose `unless` failed
+
+
+def probe(link: Link, wanted: Wanted) -> Seen:
+    return parse(link.script(_SCRIPT + questions(wanted), "report its state"), wanted, link.name)
+
+
+def questions(wanted: Wanted) -> str:
+    calls = ["basics"]
+    for call, kind in (
+        ("entries", Entry),
+        ("contents", File),
+        (f"packages_{wanted.system.family}", Package),
+        ("services", Service),
+    ):
+        names = [resource.name for resource in wanted.of(kind)]
+        calls += [line(call, *names[at : at + _PATHS_PER_CALL]) for at in range(0, len(names), _PATHS_PER_CALL)]
+    if any(wanted.of(User)):
+        calls.append("accounts")
+    calls += [line("guard", command.name, command.unless) for command in wanted.of(Command) if command.unless]
+    return "\n".join(calls)
+
+
+def parse(text: str, wanted: Wanted, node: str) -> Seen:
+    parts: dict[str, list[str]] = {}
+    for part in text.split("\x1e")[1:]:
+        title, _, body = part.partition("\n")
+        parts.setdefault(title, []).append(body)
+
+    def section(title: str, between: str = "") -> str:
+        return between.join(parts.get(title, ()))
+
+    if (system := section("system").strip()) != wanted.system.name:
+        raise BatchyardError(f"{node} runs {system}, but its image is declared as {wanted.system.name}")
+    fields = section("entries").split("\0")
+    units = [dict(row.split("=", 1) for row in block.split()) for block in section("services", "\n").split("\n\n")]
+    accounts = [row.split(":") for row in section("passwd").splitlines()]
+    groups = [row.split(":") for row in section("group").splitlines()]
+    return Seen(
+        manifest=read_manifest(section("manifest"), node),
+        stamps=frozenset(section("stamps").split()),
+        entries={
+            path: SeenEntry(kind, int(mode, 8), owner, group, target)
+            for path, kind, mode, owner, group, target in zip(*[iter(fields)] * 6, strict=False)
+        },
+        sha256={row[66:]: row[:64] for row in section("contents").split("\0")},
+        packages=frozenset(
+            row.removeprefix("installed ") for row in section("packages").splitlines() if row.startswith("installed ")
+        ),
+        services={
+            service.name: SeenService(unit["ActiveState"], unit.get("UnitFileState", ""))
+            for service, unit in zip(wanted.of(Service), units, strict=False)
+        },
+        users={row[0]: (int(row[2]), row[6]) for row in accounts if len(row) == 7 and row[2].isdigit()},
+        groups={row[0]: int(row[2]) for row in groups if len(row) == 4 and row[2].isdigit()},
+        unmet=frozenset(title.removeprefix("unmet ") for title in parts if title.startswith("unmet ")),
+    )

@@ -1,0 +1,45 @@
+"""Lets OpenSSH, and all that builds on it, reach the nodes with strict host keys."""
+
+import os
+from pathlib import Path
+
+from batchyard import folders
+from batchyard.lifecycle.live import LiveCluster
+
+
+def _write(file: Path, text: str) -> Path:
+    draft = folders.private(file.parent) / f"{file.name}.{os.getpid()}"
+    draft.write_text(text)
+    return draft.replace(file)
+
+
+def refresh_known_hosts(live: LiveCluster) -> Path:
+    """A saved `ssh-config` names this file, so it stays right when machines are made anew."""
+    rows = [f"{node} {machine.tags.host_key}\n" for node, machine in sorted(live.observation.machines.items())]
+    return _write(live.own_file("known_hosts"), "".join(rows))
+
+
+def _quoted(path: Path) -> str:
+    return '"' + str(path).replace("\\", "\\\\").replace('"', '\\"').replace("%", "%%") + '"'
+
+
+def ssh_config(live: LiveCluster) -> str:
+    shared = [
+        "User root",
+        "StrictHostKeyChecking yes",
+        "UpdateHostKeys no",
+        "CheckHostIP no",
+        f"UserKnownHostsFile {_quoted(refresh_known_hosts(live))}",
+        *([f"IdentityFile {_quoted(live.login.file)}"] if live.login.file else []),
+        *live.provider.gateway.ssh_options(),
+    ]
+    addresses = {node: member.address for node, member in live.topology.nodes.items()}
+    addresses |= {node: machine.tags.address for node, machine in live.observation.machines.items()}
+    return "\n".join(
+        "\n  ".join([f"Host {node}", f"HostName {address}", f"HostKeyAlias {node}", *shared]) + "\n"
+        for node, address in addresses.items()
+    )
+
+
+def ssh_config_file(live: LiveCluster) -> Path:
+    return _write(live.own_file("ssh_config"), ssh_config(live))

@@ -1,0 +1,74 @@
+"""What `up` would change. It only looks."""
+
+from collections.abc import Collection
+
+from batchyard.converge import ledger as ledgers
+from batchyard.converge.compare import Change, compare
+from batchyard.converge.diffs import with_diffs
+from batchyard.converge.ledger import Ledger
+from batchyard.converge.probe import Seen, probe
+from batchyard.lifecycle.decide import decide
+from batchyard.lifecycle.deploys import run_deploys
+from batchyard.lifecycle.live import LiveCluster
+from batchyard.lifecycle.outcome import Outcome
+from batchyard.model.errors import BatchyardError
+from batchyard.model.resources import PHASES, File, Phase, User
+from batchyard.tasks import Task, each
+
+AT_ONCE = 64
+
+
+def ledger_gaps(live: LiveCluster, ledger: Ledger) -> Ledger:
+    """The uids and secrets that the members need and the ledger lacks."""
+    resources = {id(found): found for node in live.topology.nodes for found in live.wanted(node).resources.values()}
+    users = [resource for resource in resources.values() if isinstance(resource, User)]
+    return ledger.lacks(users, {name for file in resources.values() if isinstance(file, File) for name in file.secrets})
+
+
+def expected_ledger(live: LiveCluster) -> Ledger | None:
+    """The ledger as `up` would leave it, or None when the head cannot show it."""
+    stored = ledgers.read(live.link(live.head)) if live.state(live.head) == "running" else None
+    return None if stored is None else stored.plus(ledger_gaps(live, stored))
+
+
+def plan(live: LiveCluster, only: Collection[str] | None = None, *, diffs: bool = False) -> Outcome:
+    decision = decide(live, only)
+    outcome = Outcome(notes=list(decision.notes))
+    blank = ledger_gaps(live, Ledger())
+    reading = Task(lambda: expected_ledger(live))
+
+    def new_node(node: str) -> list[Change]:
+        return compare(live.wanted(node), Seen(), blank)
+
+    def standing_node(node: str) -> list[Change]:
+        wanted, link, whole = live.wanted(node), live.link(node), node not in decision.servers
+        seen = probe(link, wanted)
+        try:
+            ledger = reading.result()
+        except BatchyardError as error:
+            if node == live.head or error.exit_status == 2:
+                raise
+            ledger = None
+        phases: Collection[Phase] = PHASES if whole else ["join"]
+        if ledger is None:
+            outcome.notes.append(
+                f"{node}: only its install phase was compared, as the rest needs the head's data volume."
+            )
+            phases = ["install"]
+        changes = compare(wanted, seen, ledger or Ledger(), phases)
+        if diffs:
+            changes = with_diffs(changes, link, wanted, seen, ledger or Ledger())
+        deploys = live.blueprint.slots[node].deploys if whole else ()
+        return changes + run_deploys(live.target(node), live.blueprint.folder, deploys, execute=False)
+
+    def look(node: str) -> None:
+        with outcome.catching(node):
+            if node in decision.create:
+                outcome.changes[node] += new_node(node)
+            elif live.state(node) == "running":
+                outcome.changes[node] += standing_node(node)
+
+    for node in (*decision.servers, *decision.nodes, *decision.remove):
+        outcome.changes[node] = [change] if (change := decision.machine_change(node)) else []
+    each([*decision.servers, *decision.nodes], look, AT_ONCE)
+    return outcome

@@ -1,0 +1,22 @@
+"""Deletes images that are no longer needed, from the cache and from the site."""
+
+from batchyard.images import cache
+from batchyard.lifecycle.decide import order_of
+from batchyard.lifecycle.live import LiveCluster
+from batchyard.lifecycle.up import Confirm
+
+
+def prune(live: LiveCluster, confirm: Confirm, *, everything: bool = False) -> list[str]:
+    """A machine never depends on the cache, and the site keeps its copy of every image that one of them uses."""
+    keep = {machine.tags.image for machine in live.observation.machines.values()}
+    for node in live.members:
+        if not everything or node in live.observation.machines:
+            keep.update(order_of(live, node).keys)
+    cached = {entry.key: entry.description for entry in cache.entries() if entry.key not in keep}
+    at_site = live.provider.unused_images() - keep
+    doomed = dict.fromkeys(sorted(at_site), "the site's copy") | cached
+    if doomed:
+        confirm("\n".join(["This deletes the images:", *(f"  {key}  {text}" for key, text in doomed.items())]))
+        cache.delete(cached)
+        live.provider.delete_images(at_site)
+    return list(doomed)

@@ -1,0 +1,98 @@
+"""Plans and results as text, the same under pyinfra and `batchyard`."""
+
+import os
+import shlex
+import shutil
+import sys
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+
+from batchyard.converge.compare import Change
+from batchyard.lifecycle.live import LiveCluster
+from batchyard.lifecycle.outcome import MACHINE, Outcome
+from batchyard.lifecycle.up import WaitedInVainError
+from batchyard.model.checks import Page
+from batchyard.model.errors import BatchyardError, listed
+from batchyard.model.resources import User
+from batchyard.model.schema import shown_path
+from batchyard.model.view import PROOF_USER
+
+_MARKS = {"create": "+", "install": "+", "remove": "-", "stop": "-", "destroy": "-"}
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number} {noun.removesuffix('y') + 'ies' if noun.endswith('y') and number != 1 else noun + 's' * (number != 1)}"
+
+
+def change_lines(outcome: Outcome) -> Iterator[str]:
+    """Nodes with the same changes are shown together. A new machine's are summed up."""
+    groups: dict[tuple[str, ...], list[str]] = {}
+    for node, changes in outcome.changed.items():
+        groups.setdefault(tuple(_lines(changes)), []).append(node)
+    for lines, nodes in groups.items():
+        yield f"{listed(nodes)}:"
+        yield from lines
+
+
+def _lines(changes: list[Change]) -> Iterator[str]:
+    if (changes[0].resource, changes[0].action) == (MACHINE, "create"):
+        yield f"  + create machine ({changes[0].reason})"
+        kinds = Counter(change.kind for change in changes[1:] if change.kind != "service")
+        if kinds:
+            yield f"  + set up {', '.join(counted(number, kind) for kind, number in kinds.items())}"
+        if services := [change.name for change in changes if change.kind == "service"]:
+            yield f"  + start {', '.join(services)}"
+        return
+    for change in changes:
+        reason = f" ({change.reason})" if change.reason else ""
+        yield f"  {_MARKS.get(change.action, '~')} {change.action} {change.resource}{reason}"
+        yield from (f"      {row}" for row in change.diff.splitlines())
+
+
+def problem_lines(outcome: Outcome) -> Iterator[str]:
+    yield from (f"note: {note}" for note in outcome.notes)
+    waited: dict[str, list[str]] = {}
+    for node, error in outcome.failures.items():
+        if isinstance(error, WaitedInVainError):
+            waited.setdefault(str(error), []).append(node)
+    yield from dict.fromkeys(
+        error.shown() for error in outcome.failures.values() if not isinstance(error, WaitedInVainError)
+    )
+    yield from (BatchyardError(f"{listed(nodes)} {text}").shown() for text, nodes in waited.items())
+
+
+def command_prefix(live: LiveCluster) -> str:
+    """How the user would call `batchyard` for this cluster, from where they are."""
+    program = Path(sys.executable).with_name("batchyard")
+    on_path = shutil.which("batchyard") == str(program) or not program.exists()
+    words = ["batchyard" if on_path else shown_path(program)]
+    inventory = live.blueprint.cluster.source.file.resolve()
+    named = os.environ.get("BATCHYARD_INVENTORY")
+    if [path.resolve() for path in ([Path(named)] if named else Path("inventories").glob("[!._]*.py"))] != [inventory]:
+        words += ["-i", shown_path(inventory)]
+    return shlex.join(words)
+
+
+def summary_lines(live: LiveCluster, outcome: Outcome) -> Iterator[str]:
+    yield from problem_lines(outcome)
+    seconds = f"{live.progress.elapsed:.1f} s"
+    if outcome.failures:
+        yield f"{live.name} is not ready: {listed(outcome.failures)} failed."
+        return
+    if not outcome.changed and not outcome.proven:
+        yield f"{live.name} is ready, and nothing differed on {counted(len(outcome.changes), 'node')} ({seconds})."
+        return
+    ran = f", and a job ran on {listed(outcome.proven, 4)}" if outcome.proven else ""
+    yield f"{live.name} is ready: {counted(len(outcome.changed), 'node')} changed{ran} ({seconds})."
+    if not any(change.resource == MACHINE for changes in outcome.changes.values() for change in changes):
+        return
+    users = [user.name for user in live.wanted(live.head).of(User) if user.name != PROOF_USER]
+    steps = {"status": "see the nodes", f"ssh {live.head}": "log in as root"}
+    if users and live.blueprint.batch_system:
+        steps[f"ssh {live.head} --user {users[0]}"] = "log in to submit jobs"
+    for node in live.topology.nodes:
+        steps |= {"open": f"see {page.name}" for page in live.wanted(node).checks_of(Page)}
+    steps["down"] = "remove the machines, keep the data"
+    yield "Next:"
+    yield from (f"  {command_prefix(live)} {step:<{max(map(len, steps))}}  # {why}" for step, why in steps.items())

@@ -1,0 +1,65 @@
+"""Each node's machine and its place in the batch system, from one query to each."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from batchyard.batch.protocol import Worker
+from batchyard.lifecycle.live import LiveCluster
+from batchyard.model import query
+from batchyard.model.errors import BatchyardError
+from batchyard.providers.protocol import MachineState, Observation, SiteUnreachableError
+
+
+@dataclass(frozen=True)
+class NodeStatus:
+    name: str
+    pool: str
+    address: str | None
+    host: str | None
+    machine: MachineState
+    batch: str | None
+    reason: str = ""
+
+
+def status(live: LiveCluster) -> tuple[list[NodeStatus], list[str]]:
+    """The nodes, and why anything about them is unknown."""
+    problems = []
+    try:
+        live.look()
+    except SiteUnreachableError as error:
+        problems.append(str(error))
+        live.look(Observation())
+    site_answers, workers = not problems, None
+    if live.state(live.head) == "running":
+        try:
+            workers = batch.workers() if (batch := live.batch()) else {}
+        except BatchyardError as error:
+            problems.append(str(error))
+
+    def row(node: str) -> NodeStatus:
+        machine, profile = live.observation.machines.get(node), live.blueprint.slots.get(node)
+        state = live.state(node) if site_answers else "unknown"
+        worker = (workers or {}).get(node, Worker("down", reason="it has not joined"))
+        batch, reason = None, "" if profile else "no longer declared"
+        if (profile and profile.is_worker) or node in (workers or {}):
+            if state in ("absent", "stopped"):
+                batch = "down"
+            else:
+                batch, reason = ("unknown", reason) if workers is None else (worker.state, worker.reason or reason)
+        record = live.observation.record
+        address = record.addresses.get(node) if record else None
+        return NodeStatus(
+            node, node.rpartition("-")[0], address, machine.host if machine else None, state, batch, reason
+        )
+
+    return [row(node) for node in (*live.members, *live.surplus)], problems
+
+
+def search(live: LiveCluster, text: str) -> list[str]:
+    """The members that match a query. The scheduler is asked only when the query needs it."""
+    rows = {row.name: row for row in status(live)[0]} if "batch" in text else {}
+    nodes: dict[str, dict[str, Any]] = {
+        name: query.properties(node) | {"machine": live.state(name), "batch": rows[name].batch if rows else None}
+        for name, node in live.topology.nodes.items()
+    }
+    return query.select(text, nodes)

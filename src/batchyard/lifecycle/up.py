@@ -1,0 +1,214 @@
+"""Makes a cluster what its inventory declares, and proves that it works."""
+
+from collections.abc import Callable, Collection, Sequence
+
+from batchyard.converge import ledger as ledgers
+from batchyard.converge import stages
+from batchyard.converge.compare import Change, compare
+from batchyard.converge.diffs import with_diffs
+from batchyard.converge.ledger import Ledger
+from batchyard.converge.probe import Seen, probe
+from batchyard.lifecycle import machines, proof
+from batchyard.lifecycle.access import refresh_known_hosts
+from batchyard.lifecycle.decide import Decision, decide
+from batchyard.lifecycle.deploys import run_deploys
+from batchyard.lifecycle.drain import drain
+from batchyard.lifecycle.live import LiveCluster
+from batchyard.lifecycle.outcome import Outcome
+from batchyard.lifecycle.plan import AT_ONCE, expected_ledger, ledger_gaps
+from batchyard.model.errors import BatchyardError, InputError, listed
+from batchyard.model.resources import PHASES, Phase
+from batchyard.model.view import DATA
+from batchyard.providers.boot import await_ssh
+from batchyard.ssh.link import UnreachableError
+from batchyard.tasks import Event, Task, each
+
+Confirm = Callable[[str], None]
+
+
+def refuse(question: str) -> None:
+    raise InputError(f"{question} That needs a confirmation.")
+
+
+def up(
+    live: LiveCluster,
+    only: Collection[str] | None = None,
+    *,
+    confirm: Confirm = refuse,
+    diffs: bool = False,
+    at_once: int = AT_ONCE,
+) -> Outcome:
+    """A node's failure is in the outcome, and stops no other. `confirm` raises to keep machines from being destroyed."""
+    decide(live, only)
+    ledger_gaps(live, Ledger())
+    with live.changing():
+        decision = decide(live, only)
+        if decision.remove:
+            confirm(f"This destroys {listed(decision.remove)}, which the inventory no longer declares.")
+        if decision.create and live.state(live.head) == "running":
+            _refuse_moved_uids(live)
+        images = machines.bake(live, decision.create)
+        run = _Run(live, decision, machines.power_on(live, decision, images), diffs)
+        each(run.nodes, run.bring_up, at_once)
+        run.remove_surplus()
+        if run.ledger is not None:
+            proof.ready(live, decision.nodes, run.ledger, run.outcome, whole=only is None)
+        refresh_known_hosts(live)
+    return run.outcome
+
+
+def _refuse_moved_uids(live: LiveCluster) -> None:
+    try:
+        expected_ledger(live)
+    except UnreachableError:
+        return  # it may still be booting; the run waits for it
+
+
+class _Run:
+    def __init__(self, live: LiveCluster, decision: Decision, powering: dict[str, Task[None]], diffs: bool) -> None:
+        self._live = live
+        self._decision = decision
+        self._powering = powering
+        self._diffs = diffs
+        self.nodes = sorted([*decision.servers, *decision.nodes], key=lambda node: node != live.head)
+        self._rank = {node: rank for rank, node in enumerate(self.nodes)}
+        self._done = {node: Event() for node in self.nodes}
+        self._ledger_settled = Event()
+        self.ledger: Ledger | None = None
+        self.outcome = Outcome(notes=list(decision.notes))
+        for node in self.nodes:
+            self.outcome.changes[node] = []
+
+    def bring_up(self, node: str) -> None:
+        try:
+            with self.outcome.catching(node):
+                self._boot(node)
+                self._converge(node)
+        finally:
+            self._done[node].set()
+            if node == self._live.head:
+                self._ledger_settled.set()
+        if node in self.outcome.failures:
+            self._live.progress.step(node, "failed", last=True)
+        elif self.outcome.changes[node]:
+            self._live.progress.step(node, "configured", last=True)
+
+    def _boot(self, node: str) -> None:
+        live, vendor = self._live, bool(self._live.blueprint.slots[node].vendor_image)
+        seconds = live.blueprint.site.boot_timeout
+        if node in self._powering:
+            self._powering[node].result()
+            self.outcome.changes[node] += filter(None, [self._decision.machine_change(node)])
+        else:
+            try:
+                live.link(node).client(patience=3)
+                return
+            except UnreachableError:
+                live.progress.step(node, "waiting for an SSH answer")
+        await_ssh(live.link(node), live.provider, node, seconds, early_sshd=vendor and node in self._decision.create)
+        if vendor:
+            live.link(node).run("cloud-init status --wait", seconds=seconds)
+
+    def _converge(self, node: str) -> None:
+        live, whole = self._live, node not in self._decision.servers
+        wanted, target = live.wanted(node), live.target(node)
+        seen = probe(target.link, wanted)
+
+        def announce(changes: Sequence[Change], seen: Seen) -> None:
+            packages = [change.name for change in changes if change.kind == "package"]
+            live.progress.step(node, f"installing {listed(packages, 4)}" if packages else "configuring")
+            if self._diffs and node not in self._decision.create:
+                changes = with_diffs(changes, target.link, wanted, seen, self.ledger or Ledger())
+            self.outcome.changes[node] += changes
+
+        if whole:
+            seen = stages.install(target, wanted, seen, announce)
+        ledger = self._open_ledger() if node == live.head else self._await_ledger(node)
+        phases: Collection[Phase] = PHASES if whole else ["join"]
+        changes = compare(wanted, seen, ledger, phases)
+        if changes:
+            self._protect_jobs(node, changes)
+            announce(changes, seen)
+        servers = [peer for peer in wanted.needs if self._rank.get(peer, len(self.nodes)) < self._rank[node]]
+        settled = all(self._done[peer].is_set() and peer not in self.outcome.failures for peer in servers)
+        stages.configure(
+            target, wanted, seen, ledger, changes, phases, None if settled else lambda: self._await(node, servers)
+        )
+        if whole and (deploys := live.blueprint.slots[node].deploys):
+            self._await(node, servers)
+            self.outcome.changes[node] += run_deploys(target, live.blueprint.folder, deploys, execute=True)
+
+    def _open_ledger(self) -> Ledger:
+        head = self._live.link(self._live.head)
+        if (ledger := ledgers.read(head)) is None:
+            raise BatchyardError(f"{head.name} has no data volume at {DATA}")
+        if gaps := ledger_gaps(self._live, ledger):
+            ledger = ledgers.append(head, gaps)
+        self.ledger = ledger
+        self._ledger_settled.set()
+        return ledger
+
+    def _await_ledger(self, node: str) -> Ledger:
+        self._ledger_settled.wait()
+        if self.ledger is None:
+            raise WaitedInVainError(self._live.head)
+        return self.ledger
+
+    def _await(self, node: str, servers: Collection[str]) -> None:
+        for server in servers:
+            if not self._done[server].is_set():
+                self._live.progress.step(node, f"waiting for {server}")
+                self._done[server].wait()
+                self._live.progress.step(node, "starting services")
+            if server in self.outcome.failures:
+                raise WaitedInVainError(server)
+
+    def _protect_jobs(self, node: str, changes: Sequence[Change]) -> None:
+        live = self._live
+        if node in self._decision.create or not (live.blueprint.batch_system):
+            return
+        if node == live.head:
+            self._hold_jobs_of(
+                [change.name for change in changes if (change.kind, change.action) == ("user", "remove")]
+            )
+        is_worker = live.blueprint.slots[node].is_worker
+        was_worker = self.ledger is not None and node in self.ledger.proven
+        disturbing = [change for change in changes if change.disruptive or (change.action == "stop" and not is_worker)]
+        if disturbing and was_worker:
+            self._await(node, [] if node == live.head else [live.head])
+            drain(live, node, f"{disturbing[0].action} {disturbing[0].name}")
+
+    def _hold_jobs_of(self, users: Collection[str]) -> None:
+        """A removed user's queued jobs must not start, and must not be lost either."""
+        if not (users and self.ledger and (batch := self._live.batch())):
+            return
+        uids = {self.ledger.uids.get(user) for user in users}
+        try:
+            batch.hold(held := [job.id for job in batch.jobs() if job.uid in uids and job.state == "queued"])
+        except BatchyardError:
+            return  # a scheduler that is down must not keep access from being revoked
+        if held:
+            self.outcome.notes.append(f"The queued jobs of {listed(users)} are on hold: {listed(held)}.")
+
+    def remove_surplus(self) -> None:
+        live, emptied = self._live, []
+
+        def empty(node: str) -> None:
+            with self.outcome.catching(node):
+                self._await(node, [live.head])
+                drain(live, node, "destroy it")
+                emptied.append(node)
+
+        each(self._decision.remove, empty, AT_ONCE)
+        if emptied:
+            with self.outcome.catching(*emptied):
+                live.provider.open(live.progress)
+                machines.remove(live, emptied)
+                for node in emptied:
+                    self.outcome.changes[node] += filter(None, [self._decision.machine_change(node)])
+                live.look()
+
+
+class WaitedInVainError(BatchyardError):
+    def __init__(self, server: str) -> None:
+        super().__init__(f"could not finish without {server}, which failed")

@@ -1,0 +1,133 @@
+"""Checks, through testinfra, that a cluster is as declared and works. It changes nothing but runs a job."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from testinfra.backend.base import BaseBackend, CommandResult
+from testinfra.host import Host
+
+from batchyard.lifecycle import proof
+from batchyard.lifecycle.live import LiveCluster
+from batchyard.lifecycle.plan import AT_ONCE, plan
+from batchyard.model.checks import Listening, Succeeds
+from batchyard.model.errors import BatchyardError, last_lines, listed
+from batchyard.model.resources import Service
+from batchyard.model.view import PROOF_USER
+from batchyard.ssh.link import Link
+from batchyard.tasks import each
+
+_ROSTER_SECONDS = 25  # an agent announces itself every 20
+
+
+@dataclass(frozen=True)
+class Verdict:
+    name: str
+    ok: bool
+    detail: str = ""
+
+
+class _Backend(BaseBackend):
+    NAME = "batchyard"
+
+    def __init__(self, link: Link) -> None:
+        super().__init__(link.name)
+        self._link = link
+        self._encoding = "utf-8"
+
+    def run(self, command: str, *args: str, **kwargs: Any) -> CommandResult:
+        full = self.get_command(command, *args)
+        reply = self._link.run(full)
+        return self.result(reply.status, full.encode(), reply.out, reply.err)
+
+
+def testinfra_host(live: LiveCluster, node: str) -> Host:
+    """A node as testinfra's `host`, for checks of one's own."""
+    host = Host(backend := _Backend(live.link(node)))
+    backend.set_host(host)
+    return host
+
+
+def verify(live: LiveCluster) -> list[Verdict]:
+    drift = plan(live)
+    reachable = [node for node in live.members if live.state(node) == "running" and node not in drift.failures]
+    verdicts = []
+    for node, changes in drift.changes.items():
+        differences = listed((f"{change.action} {change.resource}" for change in changes), 5)
+        problem = str(drift.failures.get(node, "")) or (f"up would {differences}" if changes else "")
+        if live.state(node) != "running":
+            problem = f"its machine is {live.state(node)}"
+        verdicts.append(Verdict(f"{node}: is as declared", not problem, problem))
+    for found in each(reachable, lambda node: _node(live, node), AT_ONCE):
+        verdicts += found
+    for server, roster in proof.rosters(live):
+        if server in reachable:
+            seconds = _ROSTER_SECONDS if all(verdict.ok for verdict in verdicts) else 0
+            missing = proof.unlisted(live, server, roster, roster.nodes, seconds)
+            detail = f"it has not heard from {listed(missing)}" if missing else f"{len(roster.nodes)} nodes"
+            verdicts.append(Verdict(f"{roster.name} lists each node", not missing, detail))
+    return verdicts + _jobs(live, reachable)
+
+
+def _node(live: LiveCluster, node: str) -> list[Verdict]:
+    host, wanted = testinfra_host(live, node), live.wanted(node)
+
+    def verdict(name: str, fault: Callable[[], str]) -> Verdict:
+        try:
+            detail = fault()
+        except (BatchyardError, AssertionError) as error:  # testinfra asserts on a command that fails
+            detail = str(error)
+        return Verdict(f"{node}: {name}", not detail, detail)
+
+    def runs(service: Service) -> Verdict:
+        return verdict(f"{service.name} runs", lambda: "" if host.service(service.name).is_running else "it does not")
+
+    def listens(check: Listening) -> Verdict:
+        def fault() -> str:
+            sockets = host.socket.get_listening_sockets()
+            return "" if any(s.startswith("tcp:") and s.endswith(f":{check.port}") for s in sockets) else "nothing does"
+
+        return verdict(f"listens on port {check.port}", fault)
+
+    def succeeds(check: Succeeds) -> Verdict:
+        def fault() -> str:
+            result = host.run("sh -c %s", check.command)
+            return "" if result.succeeded else last_lines(result.stderr, 3).strip() or f"exit status {result.rc}"
+
+        return verdict(check.name, fault)
+
+    return [
+        *map(runs, wanted.of(Service)),
+        *map(listens, wanted.checks_of(Listening)),
+        *map(succeeds, wanted.checks_of(Succeeds)),
+    ]
+
+
+def _jobs(live: LiveCluster, reachable: list[str]) -> list[Verdict]:
+    workers = [node for node, member in live.topology.nodes.items() if member.profile.is_worker]
+    results: dict[str, BatchyardError | str] = {}
+    try:
+        if batch := live.batch():
+            states = batch.workers()
+            for node in workers:
+                if node not in reachable:
+                    results[node] = BatchyardError("it cannot be reached")
+                elif node not in states or states[node].state not in ("idle", "busy"):
+                    results[node] = proof.explain(live, batch, node, states.get(node))
+                elif not _daemons_run(live, node):
+                    results[node] = BatchyardError("its batch daemon does not run")
+            results |= proof.run_jobs(live, batch, [node for node in workers if node not in results], states)
+    except BatchyardError as error:
+        return [Verdict("the batch system answers", False, str(error))]
+    return [
+        Verdict(f"{node}: runs a user's job", isinstance(results[node], str), str(results[node]) or f"as {PROOF_USER}")
+        for node in workers
+    ]
+
+
+def _daemons_run(live: LiveCluster, node: str) -> bool:
+    """The scheduler takes minutes to notice a dead daemon, and a job sent there would mark the worker as down."""
+    wanted, recipes = live.wanted(node), live.blueprint.slots[node].recipes
+    host = testinfra_host(live, node)
+    daemons = [service for service in wanted.of(Service) if recipes[wanted.recipe_of[service.key]].batch_worker]
+    return all(host.service(daemon.name).is_running for daemon in daemons)

@@ -1,0 +1,1 @@
+"""What users declare, as frozen data. Nothing here talks to a machine."""

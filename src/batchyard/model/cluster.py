@@ -1,0 +1,109 @@
+"""What an inventory declares: a cluster and its pools."""
+
+import sys
+from collections import Counter
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+from pydantic import BeforeValidator, Field, PrivateAttr, ValidationError, model_validator
+
+from batchyard.model.errors import InputError, exiting_under_pyinfra, unknown
+from batchyard.model.schema import Name, Schema, Size, Source, matching, refusal
+
+MOST_NODES = 10_000
+DATA_VOLUME = "data"
+
+VolumeName = Annotated[str, matching(r"[a-z][a-z0-9]{0,15}", "a name of up to 16 lower-case letters and digits")]
+
+
+def _caller(depth: int) -> Source:
+    frame = sys._getframe(depth + 1)
+    return Source(Path(frame.f_code.co_filename).absolute(), frame.f_lineno)
+
+
+class Declaration(Schema):
+    """An object in an inventory. It remembers its line, for later errors."""
+
+    _source: Source = PrivateAttr()
+
+    def __init__(self, name: str | None = None, *surplus: object, **fields: Any) -> None:
+        source = _caller(1)
+        with exiting_under_pyinfra():
+            if surplus:
+                raise InputError(f"{source.at()}: only the name comes without a keyword; write, say, roles=[...]")
+            try:
+                super().__init__(**fields, **({} if name is None else {"name": name}))
+            except ValidationError as error:
+                raise refusal(error, source.at) from None
+        self._source = source
+
+    @property
+    def source(self) -> Source:
+        return self._source
+
+
+def _bounds(count: object) -> tuple[int, int]:
+    pair = tuple(count) if isinstance(count, tuple | list) else (count, count)
+    if len(pair) != 2 or any(type(number) is not int for number in pair) or not 0 <= pair[0] <= pair[1]:
+        raise ValueError(f"{count!r:.60} is neither a number of nodes nor a pair (least, most)")
+    if pair[1] > MOST_NODES:
+        raise ValueError(f"{pair[1]} is past the limit of {MOST_NODES} nodes")
+    return pair[0], pair[1]
+
+
+class Pool(Declaration):
+    """Nodes that are alike. They are named `<pool>-<n>`."""
+
+    name: Name
+    roles: tuple[str, ...] = ()
+    count: Annotated[tuple[int, int], BeforeValidator(_bounds)] = (1, 1)
+    cpus: int = Field(default=1, ge=1, le=1024)
+    memory: Size = Field(default="1G")  # type: ignore[assignment]
+    disk: Size = Field(default="10G")  # type: ignore[assignment]
+    volumes: dict[VolumeName, Size] = Field(default_factory=dict)
+    image: str | None = None
+    site: str | None = None
+    attributes: dict[str, Any] = Field(default_factory=dict)
+
+    @property
+    def slots(self) -> list[str]:
+        """The name of every node that the pool may have."""
+        return [f"{self.name}-{number}" for number in range(1, self.count[1] + 1)]
+
+
+class Cluster(Declaration):
+    name: Name
+    site: str
+    pools: tuple[Pool, ...]
+    image: str | None = None
+    attributes: dict[str, Any] = Field(default_factory=dict)
+
+    @model_validator(mode="after")
+    def _sound_pools(self) -> Self:
+        for name, times in Counter(pool.name for pool in self.pools).items():
+            if times > 1:
+                raise ValueError(f'{times} pools are named "{name}"')
+        if not any(pool.count[0] for pool in self.pools):
+            raise ValueError("a cluster needs a pool with at least one node")
+        if (total := sum(pool.count[1] for pool in self.pools)) > MOST_NODES:
+            raise ValueError(f"{total} nodes are past the limit of {MOST_NODES}")
+        return self
+
+    def groups(self, *names: str) -> list[list[tuple[str, dict[str, Any]]]]:
+        """A pyinfra group for each named pool or, with no names, for every pool."""
+        pools = {pool.name: pool for pool in self.pools}
+        with exiting_under_pyinfra():
+            for name in names:
+                if name not in pools:
+                    raise InputError(f"{_caller(1).at()}: {unknown('pool', name, pools)}")
+        return [
+            [(f"@batchyard/{node}", {"batchyard": self, "pool": name}) for node in pools[name].slots]
+            for name in names or pools
+        ]
+
+    def to_json(self) -> str:
+        """What `pyinfra ... debug-inventory` shows."""
+        return self.name
+
+    def __str__(self) -> str:
+        return self.name

@@ -1,0 +1,51 @@
+"""The errors that users see as a message and an exit status, never as a traceback."""
+
+import difflib
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+
+class BatchyardError(Exception):
+    """The work failed."""
+
+    exit_status = 1
+
+    def shown(self) -> str:
+        return "error: " + str(self).replace("\n", "\n       ")
+
+
+class InputError(BatchyardError):
+    """The call or a file is wrong, and was refused."""
+
+    exit_status = 2
+
+
+def unknown(what: str, word: str, known: Iterable[str]) -> str:
+    """A sentence that names the wrong word and the nearest right one."""
+    choices = sorted(known)
+    if near := difflib.get_close_matches(word.lower(), choices, n=1):
+        return f'unknown {what} "{word}" (did you mean "{near[0]}"?)'
+    return f'unknown {what} "{word}" (known: {listed(choices) or "none"})'
+
+
+def listed(names: Iterable[str], most: int = 12) -> str:
+    names = list(names)
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
+
+
+def last_lines(text: str, count: int = 15) -> str:
+    """The end of a log, indented to stand under a message."""
+    return "\n".join(f"  {line}" for line in [line.rstrip() for line in text.splitlines() if line.strip()][-count:])
+
+
+@contextmanager
+def exiting_under_pyinfra() -> Iterator[None]:
+    """pyinfra's command line prints a traceback for any error but SystemExit."""
+    try:
+        yield
+    except BatchyardError as error:
+        if not getattr(sys.modules.get("pyinfra"), "is_cli", False):
+            raise
+        print(error.shown(), file=sys.stderr)
+        raise SystemExit(error.exit_status) from None

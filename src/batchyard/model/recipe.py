@@ -1,0 +1,46 @@
+"""A recipe: a pure function from a node's view and its settings to resources and checks."""
+
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from pydantic import BaseModel
+
+from batchyard.model.checks import Check
+from batchyard.model.errors import InputError
+from batchyard.model.resources import Resource
+from batchyard.model.schema import Schema
+
+if TYPE_CHECKING:
+    from batchyard.model.view import NodeView
+
+Yields = Iterable[Resource | Check]
+Function = Callable[["NodeView", Any], Yields]
+
+
+class Attributes(Schema):
+    """The base of a recipe's settings: a pydantic model that refuses unknown keys."""
+
+
+@dataclass(frozen=True)
+class Recipe:
+    name: str
+    schema: type[BaseModel]
+    function: Function
+    batch_server: str | None = None
+    batch_worker: str | None = None
+
+    @property
+    def section(self) -> str:
+        """Its key in `attributes`. `ganglia.agent` and `ganglia.web` share the section `ganglia`."""
+        return self.name.partition(".")[0]
+
+
+def recipe(
+    name: str, schema: type[BaseModel] = Attributes, *, batch_server: str | None = None, batch_worker: str | None = None
+) -> Callable[[Function], Recipe]:
+    """Declare a recipe. `batch_server` and `batch_worker` name the batch system that it makes a node part of."""
+    if not isinstance(name, str) or not re.fullmatch(r"\w+(\.\w+)?", name):
+        raise InputError('a recipe needs a name, as in @recipe("motd") or @recipe("ganglia.agent", Settings)')
+    return lambda function: Recipe(name, schema, function, batch_server, batch_worker)

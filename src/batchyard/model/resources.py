@@ -1,0 +1,203 @@
+"""The few kinds of thing that a recipe can ask of a node."""
+
+import hashlib
+import re
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from functools import cached_property
+from typing import Any, ClassVar, Literal
+
+from batchyard.model.errors import InputError
+from batchyard.model.secret import Secret, secrets_in
+
+# install: knows no peers and no secrets, so it can be baked.
+# join: a server's lists of members, which `--limit` updates even on a server outside the limit.
+Phase = Literal["install", "configure", "join"]
+PHASES: tuple[Phase, ...] = ("install", "configure", "join")
+
+ACCOUNT = r"[a-z_][a-z0-9_.-]{0,31}"
+_PATH = r"(/(?!\.\.?(/|$))[^/\x00-\x1f]+)+"
+
+
+def _require(pattern: str, value: object, what: str) -> None:
+    if not isinstance(value, str) or not re.fullmatch(pattern, value):
+        raise InputError(f"{value!r} is not {what}")
+
+
+@dataclass(frozen=True)
+class Resource:
+    kind: ClassVar[str]
+    name: str = ""
+    _: KW_ONLY
+    phase: Phase = "configure"
+
+    def __post_init__(self) -> None:
+        _require("|".join(PHASES), self.phase, f"a phase ({', '.join(PHASES)})")
+
+    @cached_property
+    def key(self) -> str:
+        """What plans and manifests call this resource."""
+        return f"{self.kind} {self.name}"
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Differs exactly when the wanted state differs."""
+        return hashlib.sha256(repr(self).encode()).hexdigest()
+
+
+@dataclass(frozen=True)
+class Entry(Resource):
+    """Something in the file system. Its name is its path."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _require(_PATH, self.name, "a plain absolute path")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Owned(Entry):
+    mode: int = 0o644
+    owner: str = "root"
+    group: str = "root"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _require(ACCOUNT, self.owner, "a user's name")
+        _require(ACCOUNT, self.group, "a group's name")
+        owner, group, others = (self.mode >> shift & 7 for shift in (6, 3, 0)) if type(self.mode) is int else (0, 0, 0)
+        # A decimal 644 is 0o1204: it gives others what the owner lacks.
+        if not owner & 4 or (group | others) & ~owner or not 0 <= self.mode <= 0o7777:
+            raise InputError(f"{self.name}: mode {self.mode!r} is not an octal mode such as 0o644")
+
+
+@dataclass(frozen=True)
+class File(Owned):
+    """A whole file. `validate` is a shell command that must accept the new file, `"$1"`, before it lands."""
+
+    kind = "file"
+    content: str | bytes | Secret = field(default="", repr=False)
+    _: KW_ONLY
+    validate: str = ""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.secrets and self.mode & 0o007:
+            raise InputError(f"{self.name} holds a secret, so it needs a mode such as 0o600 that shuts others out")
+        if self.secrets and self.phase == "install":
+            raise InputError(f"{self.name} holds a secret, so it cannot be baked in the install phase")
+
+    @cached_property
+    def data(self) -> bytes:
+        return self.content if isinstance(self.content, bytes) else str(self.content).encode()
+
+    @cached_property
+    def secrets(self) -> frozenset[str]:
+        return secrets_in(self.data)
+
+    @cached_property
+    def sha256(self) -> str:
+        return hashlib.sha256(self.data).hexdigest()
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return hashlib.sha256(f"{self!r}{self.sha256}".encode()).hexdigest()
+
+
+class Template(Entry):
+    """A `File` from `templates/<source>`. Keywords that `File` does not take are the template's values."""
+
+    kind = "file"
+    source: str
+    options: dict[str, Any]
+    values: dict[str, Any]
+
+    def __init__(self, name: str, source: str, /, **values: Any) -> None:
+        options = {key: values.pop(key) for key in ("phase", "mode", "owner", "group", "validate") if key in values}
+        super().__init__(name)
+        vars(self).update(source=source, options=options, values=values)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Directory(Owned):
+    """With `once`, it is made and then left to its owner. With `recursive`, a new owner gets its content too."""
+
+    kind = "directory"
+    mode: int = 0o755
+    once: bool = False
+    recursive: bool = False
+
+
+@dataclass(frozen=True)
+class Link(Entry):
+    kind = "link"
+    target: str = ""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _require(r"[^\x00-\x1f]+", self.target, "a link's target")
+
+
+@dataclass(frozen=True, kw_only=True)
+class PerSystem(Resource):
+    """Named either once, or once for each family of operating systems."""
+
+    debian: str = ""
+    el: str = ""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name in [name for name in (self.name, self.debian, self.el) if name] or [""]:
+            _require(r"\w[\w+.@:\\-]*", name, f"the name of a {self.kind}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Package(PerSystem):
+    kind = "package"
+    phase: Phase = "install"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Service(PerSystem):
+    """A systemd unit, enabled and running. A `disruptive` one is restarted or stopped only on a drained worker."""
+
+    kind = "service"
+    restart_on: Sequence[Resource] = field(default=(), repr=False)
+    disruptive: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class User(Resource):
+    """An account with a group of its own. With no `uid` it gets one from the cluster's ledger, for ever."""
+
+    kind = "user"
+    uid: int | None = None
+    shell: str = "/bin/bash"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _require(ACCOUNT, self.name, "a user's name")
+        _require(r"(/[\w.+-]+)+", self.shell, "the path of a shell")
+        if self.phase == "install":
+            raise InputError(f"user {self.name} cannot be in the install phase: uids belong to a cluster")
+
+    @property
+    def home(self) -> str:
+        return f"/home/{self.name}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Command(Resource):
+    """Shell that runs when the read-only test `unless` fails, or when a resource in `on_change` has changed."""
+
+    kind = "command"
+    run: str
+    unless: str = ""
+    on_change: Sequence[Resource] = field(default=(), repr=False)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _require(r"[^\x00-\x1f]+", self.name, "a name for a command")
+        if not (self.unless or self.on_change):
+            raise InputError(f'command "{self.name}" needs `unless` or `on_change`, or every run would repeat it')
+        if secrets_in(f"{self.run}{self.unless}".encode()):
+            raise InputError(f'command "{self.name}" would show a secret in its arguments; put the secret in a file')

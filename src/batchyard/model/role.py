@@ -1,0 +1,42 @@
+"""A role: recipes, included roles, attributes and pyinfra deploys, under one name."""
+
+from collections.abc import Callable, Iterable
+from typing import Annotated, Any
+
+from pydantic import Field
+
+from batchyard.model.errors import InputError
+from batchyard.model.schema import Schema, Source, matching
+
+MOST_DEPTH = 100
+
+
+class Role(Schema):
+    description: str = ""
+    roles: tuple[str, ...] = ()
+    recipes: tuple[str, ...] = ()
+    deploys: tuple[Annotated[str, matching(r".+\.py:\w+", 'a file and a function, as "deploys/x.py:name"')], ...] = ()
+    attributes: dict[str, Any] = Field(default_factory=dict)
+
+
+Found = tuple[Role, Source]
+
+
+def expand(names: Iterable[str], where: str, find: Callable[[str, str], Found]) -> dict[str, Found]:
+    """The roles with all that they include, each once, the included before the including."""
+    ordered: dict[str, Found] = {}
+
+    def visit(name: str, where: str, trail: tuple[str, ...]) -> None:
+        if name in trail:
+            raise InputError(f"{where}: role cycle: {' -> '.join((*trail[trail.index(name) :], name))}")
+        if len(trail) > MOST_DEPTH:
+            raise InputError(f"{where}: roles include each other deeper than {MOST_DEPTH} levels")
+        if name not in ordered:
+            role, source = find(name, where)
+            for index, included in enumerate(role.roles):
+                visit(included, source.at("roles", index), (*trail, name))
+            ordered[name] = role, source
+
+    for name in names:
+        visit(name, where, ())
+    return ordered

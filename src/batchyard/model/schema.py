@@ -1,0 +1,103 @@
+"""Typed input, and errors that say which file, line and key is wrong."""
+
+import os
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
+from pydantic_core import PydanticCustomError
+
+from batchyard.model.errors import InputError, unknown
+
+KeyPath = tuple[str | int, ...]
+Model = TypeVar("Model", bound=BaseModel)
+
+MIB = 1 << 20
+GIB = 1 << 30
+
+
+@dataclass(frozen=True)
+class Source:
+    """Where a declaration stands. `lines` has the line of each key, where the file's format tells it."""
+
+    file: Path
+    line: int = 1
+    lines: Mapping[KeyPath, int] = field(default_factory=dict, compare=False)
+
+    def at(self, *path: str | int) -> str:
+        while path and path not in self.lines:
+            path = path[:-1]
+        return f"{shown_path(self.file)}:{self.lines.get(path, self.line)}"
+
+
+def shown_path(path: Path) -> str:
+    return os.path.relpath(path) if path.is_relative_to(Path.cwd()) else str(path)
+
+
+class Schema(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", validate_default=True, defer_build=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_keys(cls, data: Any) -> Any:
+        if data is None:  # YAML's `alice:` with nothing under it
+            return {}
+        for key in data if isinstance(data, Mapping) else ():
+            if key not in cls.model_fields:
+                text = unknown("key", str(key), cls.model_fields)
+                raise PydanticCustomError("unknown_key", "{text}", {"text": text, "key": key})
+        return data
+
+
+def validated(model: type[Model], data: Any, where: Callable[..., str], under: KeyPath = ()) -> Model:
+    try:
+        return model.model_validate(data)
+    except ValidationError as error:
+        raise refusal(error, where, under) from None
+
+
+def refusal(error: ValidationError, where: Callable[..., str], under: KeyPath = ()) -> InputError:
+    """The first fault as a message. `where` turns a path of keys into a file and a line."""
+    fault = error.errors()[0]
+    path = (*under, *(part for part in fault["loc"] if part != "[key]"))
+    dotted = ".".join(map(str, path))
+    if fault["type"] == "unknown_key":
+        inside = f" in {dotted}" if dotted else ""
+        return InputError(f"{where(*path, fault['ctx']['key'])}: {fault['msg']}{inside}")
+    if fault["type"] == "missing":
+        return InputError(f'{where(*path)}: the key "{dotted}" is missing')
+    text = fault["msg"].removeprefix("Value error, ").removeprefix("Input ").replace("valid tuple", "list")
+    if fault["type"] != "value_error":
+        text += f", not {fault['input']!r:.60}"
+    return InputError(f"{where(*path)}: {dotted + ': ' if dotted else ''}{text}")
+
+
+def matching(pattern: str, description: str) -> AfterValidator:
+    def check(text: str) -> str:
+        if not re.fullmatch(pattern, text):
+            raise ValueError(f"{text!r:.60} is not {description}")
+        return text
+
+    return AfterValidator(check)
+
+
+def parse_size(value: object) -> int:
+    """Bytes, rounded to whole MiB, from `4G`, `4 GiB` or `4096M`. All units are powers of 1024."""
+    found = re.fullmatch(r"\s*(\d{1,9}(?:\.\d+)?)\s*([MGT])(?:i?B|i)?\s*", str(value), re.IGNORECASE)
+    if not found or not (mebibytes := round(float(found[1]) * 1024 ** "MGT".index(found[2].upper()))):
+        raise ValueError(f'{value!r:.60} is not a size with a unit, such as "512M" or "4G"')
+    return mebibytes * MIB
+
+
+def shown_size(size: int) -> str:
+    return f"{size / GIB:.1f}".removesuffix(".0") + "G" if size >= GIB else f"{size // MIB}M"
+
+
+Size = Annotated[int, BeforeValidator(parse_size)]
+Name = Annotated[
+    str, matching(r"[a-z]([a-z0-9-]{0,28}[a-z0-9])?", "a name of up to 30 lower-case letters, digits and hyphens")
+]
+HostName = Annotated[str, matching(r"[A-Za-z0-9][A-Za-z0-9.:-]{0,252}", "a host name or an address")]

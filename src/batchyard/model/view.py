@@ -1,0 +1,109 @@
+"""What a recipe may know: its node, and the declared cluster around it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from ipaddress import IPv4Network
+from typing import Any
+
+from batchyard.model.blueprint import Profile
+from batchyard.model.cluster import DATA_VOLUME
+from batchyard.model.errors import InputError, listed
+
+DATA = f"/srv/{DATA_VOLUME}"
+# An ordinary account with no login, for the jobs that prove a worker.
+PROOF_USER = "batchyard"
+# Containers cannot mount NFS. Each finds the head's folder of homes here instead.
+CONTAINER_HOMES = "/var/lib/batchyard/shared/home"
+
+
+@dataclass(frozen=True)
+class Node:
+    name: str
+    address: str
+    profile: Profile
+
+    @property
+    def pool(self) -> str:
+        return self.profile.pool.name
+
+    @property
+    def roles(self) -> tuple[str, ...]:
+        return self.profile.roles
+
+    @property
+    def settings(self) -> Mapping[str, Any]:
+        return self.profile.settings
+
+
+@dataclass(frozen=True)
+class Topology:
+    """A cluster's members and network at one moment."""
+
+    name: str
+    nodes: Mapping[str, Node]
+    head: Node
+    subnet: IPv4Network
+    router: str | None
+    containers: bool
+    admin_keys: tuple[str, ...]
+
+
+class ClusterView:
+    """Finds peers. A peer that is looked up as `one` or as `head` is configured before this node's services start."""
+
+    def __init__(self, topology: Topology) -> None:
+        self._topology = topology
+        self.name = topology.name
+        self.subnet = topology.subnet
+        self.router = topology.router
+        self.admin_keys = topology.admin_keys
+        self.needed: set[str] = set()
+
+    @property
+    def head(self) -> Node:
+        self.needed.add(self._topology.head.name)
+        return self._topology.head
+
+    def all(self, *, role: str | None = None, recipe: str | None = None) -> list[Node]:
+        return [
+            node
+            for node in self._topology.nodes.values()
+            if (role is None or role in node.roles) and (recipe is None or recipe in node.profile.recipes)
+        ]
+
+    def one(self, *, role: str | None = None, recipe: str | None = None) -> Node:
+        found = self.all(role=role, recipe=recipe)
+        if len(found) != 1:
+            wanted = f'role "{role}"' if role else f'recipe "{recipe}"'
+            have = f"{listed(node.name for node in found)} have it" if found else "no node has it"
+            raise InputError(f"needs one node with the {wanted}, but {have}")
+        self.needed.add(found[0].name)
+        return found[0]
+
+
+class NodeView:
+    """A recipe that reads neither `name` nor `address` runs once for its whole pool."""
+
+    def __init__(self, node: Node, topology: Topology) -> None:
+        self._node = node
+        self.cluster = ClusterView(topology)
+        self.pool = node.pool
+        self.roles = node.roles
+        self.recipes = tuple(node.profile.recipes)
+        self.os = node.profile.system
+        self.cpus = node.profile.pool.cpus
+        self.memory = node.profile.pool.memory
+        self.volumes = tuple(node.profile.volumes)
+        self.is_head = node.profile.is_head
+        self.is_container = topology.containers
+        self.personal = False
+
+    @property
+    def name(self) -> str:
+        self.personal = True
+        return self._node.name
+
+    @property
+    def address(self) -> str:
+        self.personal = True
+        return self._node.address

@@ -1,0 +1,128 @@
+"""Finds a project's roles, recipes, sites and keys. The project's own win over the shipped ones."""
+
+import runpy
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from importlib import import_module
+from pathlib import Path
+from pkgutil import iter_modules
+from typing import Any
+
+from pydantic import BaseModel
+
+import batchyard.recipes
+from batchyard.model.cluster import Cluster
+from batchyard.model.errors import InputError, listed, unknown
+from batchyard.model.keys import public_key
+from batchyard.model.recipe import Attributes, Recipe
+from batchyard.model.role import Found, Role
+from batchyard.model.schema import Source, shown_path, validated
+from batchyard.model.site import BUILT_IN_SITES, Site
+from batchyard.model.yamlfile import read_yaml
+
+
+def shipped(folder: str) -> Path:
+    """The `roles` or `templates` folder that comes with batchyard."""
+    return Path(next(iter(import_module(f"batchyard.{folder}").__path__)))
+
+
+@contextmanager
+def users_code(file: Path, passing: type[Exception] | tuple[()] = ()) -> Iterator[None]:
+    """Report whatever a user's Python raises by its file and line."""
+    try:
+        yield
+    except passing:
+        raise
+    except SyntaxError as error:
+        raise InputError(f"{Source(Path(error.filename or file), error.lineno or 1).at()}: {error.msg}") from None
+    except Exception as error:
+        if isinstance(error, InputError) and str(error).startswith(shown_path(file)):
+            raise
+        lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if Path(frame.filename) == file]
+        kind = "" if isinstance(error, InputError) else f"{type(error).__name__}: "
+        raise InputError(f"{shown_path(file)}{f':{lines[-1]}' if lines else ''}: {kind}{error}") from None
+
+
+def run_python(file: Path) -> dict[str, Any]:
+    with users_code(file):
+        return runpy.run_path(str(file))
+
+
+def read_inventory(file: Path) -> Cluster:
+    if not file.is_file():
+        raise InputError(f"there is no inventory {file}")
+    found = {id(value): value for value in run_python(file.absolute()).values() if isinstance(value, Cluster)}
+    if len(found) != 1:
+        raise InputError(f"{file}: an inventory declares one cluster, as `cluster = Cluster(...)`, not {len(found)}")
+    return found.popitem()[1]
+
+
+def _yaml_files(folder: Path) -> dict[str, Path]:
+    files: dict[str, Path] = {}
+    for file in sorted(folder.glob("[!.]*")):
+        if file.suffix.lower() in (".yaml", ".yml") and files.setdefault(file.stem, file) != file:
+            raise InputError(f"both {shown_path(files[file.stem])} and {shown_path(file)} exist; keep one")
+    return files
+
+
+class Project:
+    def __init__(self, inventory: Path) -> None:
+        self._inventories = inventory.parent
+        self.folder = inventory.parent.parent if inventory.parent.name == "inventories" else inventory.parent
+        self._role_files = _yaml_files(shipped("roles")) | _yaml_files(self.folder / "roles")
+        self._roles: dict[str, Found] = {}
+
+    def role(self, name: str, where: str) -> Found:
+        if name not in self._role_files:
+            raise InputError(f"{where}: {unknown('role', name, self._role_files)}")
+        if name not in self._roles:
+            data, source = read_yaml(self._role_files[name])
+            self._roles[name] = validated(Role, data, source.at), source
+        return self._roles[name]
+
+    def site(self, name: str, declared: Source) -> tuple[Site, Source]:
+        files = _yaml_files(self.folder / "inventories" / "sites") | _yaml_files(self._inventories / "sites")
+        if name in files:
+            data, source = read_yaml(files[name])
+            return validated(Site, data, source.at), source
+        if name in BUILT_IN_SITES:
+            return validated(Site, {"provider": name}, declared.at), declared
+        raise InputError(f"{declared.at()}: {unknown('site', name, [*files, *BUILT_IN_SITES])}")
+
+    @cached_property
+    def recipes(self) -> dict[str, Recipe]:
+        own = {file.stem: file for file in sorted(self.folder.glob("recipes/[!._]*.py"))}
+        modules = [
+            vars(import_module(f"batchyard.recipes.{module.name}"))
+            for module in iter_modules(batchyard.recipes.__path__)
+        ]
+        modules += [run_python(file) for file in own.values()]
+        return {value.name: value for names in modules for value in names.values() if isinstance(value, Recipe)}
+
+    @cached_property
+    def schemas(self) -> dict[str, type[BaseModel]]:
+        """The schema of each section of the attributes."""
+        schemas: dict[str, type[BaseModel]] = {}
+        for recipe in self.recipes.values():
+            if schemas.setdefault(recipe.section, recipe.schema) is Attributes:
+                schemas[recipe.section] = recipe.schema
+            elif recipe.schema not in (schemas[recipe.section], Attributes):
+                names = listed(name for name, other in self.recipes.items() if other.section == recipe.section)
+                raise InputError(
+                    f'the recipes {names} share the attributes "{recipe.section}", so they need one schema'
+                )
+        return schemas
+
+    def admin_keys(self) -> tuple[str, ...]:
+        keys = []
+        for file in sorted(self.folder.glob("keys/[!.]*.pub")):
+            lines = file.read_text(encoding="utf-8-sig", errors="replace").splitlines()
+            for number, line in enumerate(lines, 1):
+                try:
+                    if line.strip() and not line.lstrip().startswith("#"):
+                        keys.append(public_key(line))
+                except ValueError as error:
+                    raise InputError(f"{Source(file, number).at()}: {error}") from None
+        return tuple(dict.fromkeys(keys))

@@ -1,0 +1,131 @@
+"""Runs recipes and templates, and merges what they yield into one `Wanted` per node."""
+
+import shlex
+import traceback
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import jinja2
+
+from batchyard.model.blueprint import Profile
+from batchyard.model.checks import Check
+from batchyard.model.errors import InputError, unknown
+from batchyard.model.recipe import Recipe
+from batchyard.model.resources import Command, Entry, File, Package, PerSystem, Resource, Service, Template
+from batchyard.model.schema import Source
+from batchyard.model.system import System
+from batchyard.model.view import Node, NodeView, Topology
+from batchyard.model.wanted import Wanted
+from batchyard.project.files import shipped, users_code
+
+
+@dataclass(frozen=True)
+class _Output:
+    resources: list[Resource]
+    watches: dict[str, tuple[str, ...]]
+    checks: list[Check]
+    needs: set[str]
+
+
+class Renderer:
+    def __init__(self, folder: Path, topology: Topology) -> None:
+        self._topology = topology
+        self._per_pool: dict[tuple[Profile, str], _Output] = {}
+        self._templates = jinja2.Environment(
+            loader=jinja2.FileSystemLoader([folder / "templates", shipped("templates")], encoding="utf-8-sig"),
+            undefined=jinja2.StrictUndefined,
+            keep_trailing_newline=True,
+            trim_blocks=True,
+            lstrip_blocks=True,
+            auto_reload=False,
+        )
+        self._templates.filters["quote"] = lambda value: shlex.quote(str(value))
+
+    def wanted(self, node: Node) -> Wanted:
+        resources: dict[str, Resource] = {}
+        recipe_of: dict[str, str] = {}
+        holders: dict[str, Resource] = {}  # a file, a link and a directory compete for one path
+        watches: dict[str, tuple[str, ...]] = {}
+        checks: list[tuple[str, Check]] = []
+        needs: set[str] = set()
+        for name, recipe in node.profile.recipes.items():
+            output = self._per_pool.get((node.profile, name)) or self._run(recipe, node)
+            for resource in output.resources:
+                first = holders.setdefault(resource.name if isinstance(resource, Entry) else resource.key, resource)
+                if first.fingerprint != resource.fingerprint:
+                    raise InputError(
+                        f"{node.name}: the recipes {recipe_of[first.key]} and {name} disagree about {resource.key}"
+                    )
+                resources.setdefault(resource.key, resource)
+                recipe_of.setdefault(resource.key, name)
+            for key, watched in output.watches.items():
+                watches[key] = watches.get(key, ()) + watched
+            checks += [(name, check) for check in output.checks]
+            needs |= output.needs
+        for key, watched in watches.items():
+            for other in watched:
+                if other not in resources:
+                    raise InputError(f"recipe {recipe_of[key]}: {key} depends on {other}, which no recipe yields")
+                if resources[other].kind in ("service", "command"):
+                    raise InputError(f"recipe {recipe_of[key]}: {key} cannot depend on {other}; name a file instead")
+                if resources[key].phase == "install" != resources[other].phase:
+                    raise InputError(f"recipe {recipe_of[key]}: {key} is in the install phase, but {other} is not")
+        return Wanted(node.profile.system, resources, recipe_of, watches, tuple(checks), frozenset(needs - {node.name}))
+
+    def _run(self, recipe: Recipe, node: Node) -> _Output:
+        view = NodeView(node, self._topology)
+        output = _Output([], {}, [], view.cluster.needed)
+        try:
+            if recipe.function.__module__.startswith("batchyard."):
+                self._collect(recipe, node, view, output)
+            else:
+                with users_code(Path(recipe.function.__code__.co_filename)):
+                    self._collect(recipe, node, view, output)
+        except InputError as error:
+            raise InputError(f"{node.profile.pool.source.at()}: {node.name}, recipe {recipe.name}: {error}") from None
+        if not view.personal:
+            self._per_pool[node.profile, recipe.name] = output
+        return output
+
+    def _collect(self, recipe: Recipe, node: Node, view: NodeView, output: _Output) -> None:
+        for item in recipe.function(view, node.settings[recipe.section]):
+            if isinstance(item, Template):
+                output.resources.append(File(item.name, self._render(item), **item.options))
+            elif isinstance(item, Resource):
+                output.resources.append(_named_for(view.os, item))
+            elif isinstance(item, Check):
+                output.checks.append(item)
+            else:
+                raise InputError(f"yields {item!r:.60}, which is neither a resource nor a check")
+        packages = [resource for resource in output.resources if isinstance(resource, Package)]
+        for resource in output.resources:
+            if isinstance(resource, Service):
+                # A daemon whose package had to be installed again runs from deleted files.
+                watched = [*resource.restart_on, *([] if resource.disruptive else packages)]
+            else:
+                watched = list(resource.on_change) if isinstance(resource, Command) else []
+            if watched:
+                output.watches[resource.key] = tuple(_named_for(view.os, other).key for other in watched)
+
+    def _render(self, template: Template) -> str:
+        try:
+            return self._templates.get_template(template.source).render(template.values)
+        except jinja2.TemplateNotFound as error:
+            raise InputError(unknown("template", str(error.name), self._templates.list_templates())) from None
+        except UnicodeDecodeError:
+            raise InputError(f"templates/{template.source} is not UTF-8 text") from None
+        except Exception as error:
+            frames = [frame for frame in traceback.extract_tb(error.__traceback__) if "/templates/" in frame.filename]
+            where = Source(Path(frames[-1].filename), frames[-1].lineno or 1).at() if frames else template.source
+            given = f" (it is given: {', '.join(template.values)})" if isinstance(error, jinja2.UndefinedError) else ""
+            raise InputError(f"{where}: {error}{given}") from None
+
+
+def _named_for(system: System, resource: Resource) -> Resource:
+    if not isinstance(resource, PerSystem):
+        return resource
+    names = {family: name for family in ("debian", "el") if (name := getattr(resource, family) or resource.name)}
+    name = system.pick(**names)
+    return replace(
+        resource, name=name.removesuffix(".service") if isinstance(resource, Service) else name, debian="", el=""
+    )

@@ -1,0 +1,47 @@
+"""Waits for a machine to answer, and explains by its console when it does not."""
+
+import re
+
+from batchyard.model.errors import BatchyardError, last_lines
+from batchyard.providers.protocol import Provider
+from batchyard.ssh.link import Link, RefusedError, UnreachableError
+from batchyard.tasks import polls
+
+_LOOK_EVERY = 3.0
+
+
+def plain_console(text: str) -> str:
+    """Without colours, and without any other sequence that would drive the reader's terminal."""
+    text = re.sub(r"\x1b(\[[0-?]*[ -/]*[@-~]|[^\[])", "", text)
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "", text)
+
+
+def has_panicked(console: str) -> bool:
+    """A log keeps earlier boots, so only a panic at its end counts."""
+    return "Kernel panic" in last_lines(console, 3)
+
+
+def await_ssh(link: Link, provider: Provider, node: str, seconds: float, *, early_sshd: bool = False) -> None:
+    """With `early_sshd`, a wrong key is tried again: cloud-init may not have put ours in place yet."""
+    looked, why, at_start = 0.0, f"gave no SSH answer in {seconds:.0f} s", provider.console(node)
+    for waited in polls(seconds, 0.1):
+        try:
+            link.client(patience=1)
+            return
+        except RefusedError as error:
+            if not early_sshd:
+                raise
+            why = f"did not take its keys from cloud-init in {seconds:.0f} s ({error})"
+        except UnreachableError:
+            pass
+        if waited - looked > _LOOK_EVERY:
+            looked = waited
+            if provider.state(node) != "running":
+                why = "stopped while it was booting"
+                break
+            if has_panicked(console := provider.console(node)) and console != at_start:
+                why = "did not boot"
+                break
+    end = last_lines(plain_console(provider.console(node)), 10)
+    ending = f"Its console ends:\n{end}\nSee all of it: batchyard console {node}" if end else "Its console is empty."
+    raise BatchyardError(f"{link.name} {why}. {ending}")

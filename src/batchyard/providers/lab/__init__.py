@@ -1,0 +1,1 @@
+"""The embedded lab: a private network, libvirtd and containers, under one supervisor."""

@@ -1,0 +1,194 @@
+#!/bin/sh
+# What the supervisor does as root. It sets LAB, SOCKETS, OWNER, HOST_NET and HOST_MNT.
+# The lab's folder is also mounted at /run/lab, since mount options cannot carry every path.
+set -eu
+
+# Every hierarchy in which systemd expects a cgroup of its own.
+cgroup_roots() {
+    for root in /sys/fs/cgroup /sys/fs/cgroup/unified /sys/fs/cgroup/systemd; do
+        [ ! -e $root/cgroup.procs ] || echo "$root/batchyard-${SOCKETS##*/}"
+    done
+}
+
+kill_cgroup() {
+    for root in $(cgroup_roots); do
+        tries=0
+        while [ -d "$root/$1" ] && ! find "$root/$1" -depth -type d -delete 2>/dev/null; do
+            find "$root/$1" -name cgroup.procs -exec cat {} + 2>/dev/null | grep -vx 0 | xargs -r kill -KILL 2>/dev/null || :
+            tries=$((tries + 1))
+            [ $tries -lt 600 ] || { echo "processes in $root/$1 do not end" && return 1; }
+            sleep 0.02
+        done
+    done
+}
+
+do_enter() {
+    mount --make-rprivate /
+    mount -t proc proc /proc
+    # A /run of its own hides the host's libvirt, D-Bus and systemd.
+    exec 8<"$SOCKETS" 9<"$LAB"
+    mount -t tmpfs -o mode=755 lab /run
+    mkdir -p /run/lab /run/cgroup /run/lock "$SOCKETS"
+    mount --no-canonicalize --bind /proc/self/fd/8 "$SOCKETS"
+    mount --no-canonicalize --bind /proc/self/fd/9 /run/lab
+    mount --rbind /sys/fs/cgroup /run/cgroup
+    mount -t sysfs sysfs /sys
+    mount --move /run/cgroup /sys/fs/cgroup
+    ip link set lo up
+    kill_cgroup ""
+    rm -rf /run/lab/containers/_* /run/lab/scratch # what a killed bake left
+    mkdir -p /run/lab/layers /run/lab/scratch
+    chown "$OWNER" /run/lab/layers /run/lab/scratch
+}
+
+# A stopped lab is read from its folder, by the user.
+do_share() {
+    [ ! -d /run/lab/libvirt/etc ] || chown -hR "$OWNER" /run/lab/libvirt/etc
+}
+
+do_leave() {
+    kill_cgroup "" || :
+    kill -KILL -1 || :
+    if [ -d "$LAB" ]; then
+        rm -rf /run/lab/containers/_* /run/lab/scratch
+        ls /run/lab/containers/*/machines/*/layers >/dev/null 2>&1 || rm -rf /run/lab/layers
+        [ ! -d /run/lab/libvirt ] || chown -hR "$OWNER" /run/lab/libvirt
+    fi
+    umount -l "$SOCKETS"
+    nsenter --mount="$HOST_MNT" rm -rf "$SOCKETS"
+}
+
+do_libvirtd() {
+    cd /run/lab/libvirt
+    if ! mountpoint -q /etc/libvirt; then
+        # libvirtd insists on these two accounts, though QEMU runs as the lab's owner.
+        { cat /etc/passwd && echo libvirt-qemu:x:64055:64055::/:/bin/false; } >/run/passwd
+        { cat /etc/group && echo libvirt-qemu:x:64055:; } >/run/group
+        mount --bind /run/passwd /etc/passwd
+        mount --bind /run/group /etc/group
+        for part in lib:/var/lib log:/var/log cache:/var/cache etc:/etc; do
+            mkdir -p "${part%:*}" "${part#*:}/libvirt"
+            mount --bind "${part%:*}" "${part#*:}/libvirt"
+        done
+    fi
+    cat >etc/libvirtd.conf <<END
+unix_sock_dir = "$SOCKETS"
+unix_sock_rw_perms = "0777"
+auth_unix_ro = "none"
+auth_unix_rw = "none"
+END
+    cat >etc/qemu.conf <<END
+user = "+${OWNER%:*}"
+group = "+$(stat -c %g /dev/kvm 2>/dev/null | grep -vx 0 || echo "${OWNER#*:}")"
+dynamic_ownership = 0
+security_driver = "none"
+stdio_handler = "file"
+cgroup_controllers = []
+namespaces = []
+max_core = 0
+END
+    # Only the drivers that the lab needs: the others would probe the host's devices.
+    mkdir -p /run/drivers
+    for driver in qemu network storage secret; do
+        ln -sf /usr/lib*/libvirt/connection-driver/libvirt_driver_$driver.so /run/drivers/ 2>/dev/null
+        [ -e /run/drivers/libvirt_driver_$driver.so ] ||
+            ln -sf /usr/lib/*/libvirt/connection-driver/libvirt_driver_$driver.so /run/drivers/
+    done
+    LIBVIRT_DRIVER_DIR=/run/drivers exec libvirtd
+}
+
+do_bridge() { # name address
+    [ -d "/sys/class/net/$1" ] || ip link add "$1" address "02:fe:00:00:00:01" type bridge
+    ip address replace "$2" dev "$1"
+    ip link set "$1" up
+}
+
+do_unbridge() {
+    [ ! -d "/sys/class/net/$1" ] || ip link delete "$1"
+}
+
+do_unpack() { # archive key
+    cd /run/lab/layers
+    exec 9>"$2.lock"
+    flock 9
+    [ ! -d "$2" ] || return 0
+    rm -rf "$2.new"
+    mkdir "$2.new"
+    tar -xpf "$1" -C "$2.new" --numeric-owner --xattrs --xattrs-include='*'
+    mv "$2.new" "$2"
+}
+
+pack() { # tree archive
+    tar -cf - -C "$1" --numeric-owner --xattrs --xattrs-include='*' . >"$2"
+    chown "$OWNER" "$2"
+}
+
+do_container() { # machine bridge kernel-arguments bind...
+    machine=$1 bridge=$2 arguments=$3
+    shift 3
+    cd /run/lab
+    kill_cgroup "$machine"
+    for root in $(cgroup_roots); do
+        mkdir -p "$root/$machine"
+        echo $$ >"$root/$machine/cgroup.procs"
+    done
+    mkdir -p "$machine/upper" "$machine/work" "$machine/root"
+    if [ -e "$machine/seed.tar" ]; then
+        tar -xmf "$machine/seed.tar" -C "$machine/upper"
+        mkdir -p "$machine/upper/var/lib"
+        mkdir -m 700 "$machine/upper/var/lib/batchyard"
+        rm "$machine/seed.tar"
+    fi
+    for bind; do
+        shift
+        mkdir -p "${bind%%:*}"
+        set -- "$@" "--bind=/run/lab/$bind"
+    done
+    read -r layers <"$machine/layers"
+    options=lowerdir=$layers,upperdir=$machine/upper,workdir=$machine/work,index=off,metacopy=off,redirect_dir=nofollow
+    # The name is new at each start, as the kernel may still hold the last one's network interface.
+    # shellcheck disable=SC2016,SC2086
+    exec unshare --mount sh -c 'mount -t overlay -o "$1" overlay "$2" && shift 2 && exec "$@"' - "$options" "$machine/root" \
+        systemd-nspawn --quiet --boot --register=no --keep-unit --console=read-only --settings=no \
+        --link-journal=no --resolv-conf=off --timezone=off --directory="/run/lab/$machine/root" \
+        --machine="n$$" --network-bridge="$bridge" "$@" -- $arguments
+}
+
+do_remove() {
+    kill_cgroup "$1"
+    rm -f "/run/lab/$1/tags.json"
+    rm -rf --one-file-system "/run/lab/${1:?}"
+}
+
+do_export() { # machine archive
+    kill_cgroup "$1"
+    pack "/run/lab/$1/upper" "$2"
+}
+
+# The one step that reaches the host's network, to fetch the base system.
+do_bootstrap() { # key archive mmdebstrap-arguments...
+    key=$1 archive=$2 tree=$LAB/scratch/$1
+    shift 2
+    rm -rf "$tree"
+    nsenter --net="$HOST_NET" --mount="$HOST_MNT" unshare --mount-proc \
+        env -C "$LAB/scratch" mmdebstrap --mode=root --format=directory "$@"
+    pack "$tree" "$archive"
+    install -m 644 -o "${OWNER%:*}" -g "${OWNER#*:}" -t "${archive%/*}" "$tree/boot/kernel" "$tree/boot/initrd"
+    [ -d "$LAB/layers/$key" ] || mv "$tree" "$LAB/layers/$key"
+}
+
+do_disk() { # layers size qcow2
+    cd /run/lab
+    work=$(mktemp -d scratch/disk.XXXXXX)
+    trap 'umount "$work/root"; rm -rf --one-file-system "$work"' EXIT
+    mkdir "$work/root" "$work/empty"
+    mount -t overlay -o "ro,lowerdir=$1:$work/empty" overlay "$work/root"
+    truncate -s "$2" "$work/raw"
+    mke2fs -q -t ext4 -L root -E assume_storage_prezeroed=1 -d "$work/root" "$work/raw"
+    qemu-img convert -f raw -O qcow2 "$work/raw" "$3"
+    chown "$OWNER" "$3"
+}
+
+verb=$1
+shift
+"do_$verb" "$@"

@@ -1,0 +1,1 @@
+"""VMs through libvirt-python, at any URI."""

@@ -1,0 +1,66 @@
+"""Volumes in one libvirt storage pool. All goes through the API, so the hypervisor may be anywhere."""
+
+import io
+from typing import Any, BinaryIO
+
+import libvirt
+
+from batchyard.providers.libvirt import xml
+
+
+def found(look_up: Any, name: str) -> Any:
+    """What a `lookupByName` gives, or None when there is no such thing."""
+    try:
+        return look_up(name)
+    except libvirt.libvirtError as error:
+        absent = ("NO_DOMAIN", "NO_NETWORK", "NO_STORAGE_POOL", "NO_STORAGE_VOL")
+        if error.get_error_code() in [getattr(libvirt, f"VIR_ERR_{code}") for code in absent]:
+            return None
+        raise
+
+
+class Storage:
+    def __init__(self, pool: Any, owner: tuple[int, int] | None) -> None:
+        self._pool = pool
+        self._owner = owner
+
+    def names(self) -> set[str]:
+        """As they are on disk: libvirt's own list misses files that were added or deleted by hand."""
+        self._pool.refresh()
+        return set(self._pool.listVolumes())
+
+    def path(self, name: str) -> str:
+        return str(self._pool.storageVolLookupByName(name).path())
+
+    def size(self, name: str) -> int:
+        return int(self._pool.storageVolLookupByName(name).info()[1])
+
+    def exists(self, name: str) -> bool:
+        return found(self._pool.storageVolLookupByName, name) is not None
+
+    def create(self, name: str, size: int, form: str = "qcow2", backing: str | None = None) -> str:
+        return str(self._pool.createXML(xml.volume(name, size, form, self._owner, backing)).path())
+
+    def delete(self, name: str) -> None:
+        if volume := found(self._pool.storageVolLookupByName, name):
+            volume.delete()
+
+    def upload(self, name: str, source: BinaryIO) -> str:
+        size = source.seek(0, io.SEEK_END)
+        source.seek(0)
+        path = self.create(name, size, "raw")
+        stream = self._pool.connect().newStream()
+        self._pool.storageVolLookupByName(name).upload(stream, 0, size)
+        stream.sendAll(lambda _stream, count, file: file.read(count), source)
+        stream.finish()
+        return path
+
+    def download(self, name: str) -> bytes:
+        if not (volume := found(self._pool.storageVolLookupByName, name)):
+            return b""
+        data = io.BytesIO()
+        stream = self._pool.connect().newStream()
+        volume.download(stream, 0, 0)
+        stream.recvAll(lambda _stream, chunk, file: file.write(chunk), data)
+        stream.finish()
+        return data.getvalue()

@@ -1,0 +1,180 @@
+"""libvirt's XML, written and read through ElementTree, so that every value stays text."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from ipaddress import IPv4Network
+from xml.etree import ElementTree
+from xml.etree.ElementTree import Element
+
+from batchyard.model import layout
+from batchyard.providers.stored import Record, Tags
+
+NAMESPACE = "urn:batchyard"
+ElementTree.register_namespace("batchyard", NAMESPACE)
+
+
+@dataclass(frozen=True)
+class Hardware:
+    kvm: bool
+    kernel_arguments: str = ""
+
+
+@dataclass(frozen=True)
+class Files:
+    """A machine's files, by their paths on the hypervisor."""
+
+    root: str
+    seed: str
+    console: str
+    volumes: Mapping[str, str]
+    kernel: str | None = None
+    initrd: str | None = None
+
+
+@dataclass(frozen=True)
+class Definition:
+    name: str
+    memory: int
+    tags: str | None
+    record: str | None
+
+
+def _element(tag: str, *content: Element | str | int, **attributes: object) -> Element:
+    element = Element(tag, {key.rstrip("_"): str(value) for key, value in attributes.items()})
+    for part in content:
+        if isinstance(part, Element):
+            element.append(part)
+        else:
+            element.text = str(part)
+    return element
+
+
+def _text(element: Element) -> str:
+    return ElementTree.tostring(element, encoding="unicode")
+
+
+def _disk(path: str, index: int, form: str, serial: str, *more: Element) -> Element:
+    letters = "abcdefghijklmnopqrstuvwxyz"
+    return _element(
+        "disk",
+        _element("driver", name="qemu", type=form, discard="unmap"),
+        _element("source", file=path),
+        _element("target", dev=f"vd{letters[index]}", bus="virtio"),
+        _element("serial", serial),
+        *more,
+        type="file",
+        device="disk",
+    )
+
+
+def domain(name: str, tags: Tags, files: Files, network: str, hardware: Hardware) -> str:
+    e = _element
+    system = e("os", e("type", "hvm", arch="x86_64", machine="pc"))
+    firmware = []
+    if files.kernel and files.initrd:
+        arguments = f"root=/dev/vda rw console=ttyS0 quiet net.ifnames=0 {hardware.kernel_arguments}"
+        system.extend([e("kernel", files.kernel), e("initrd", files.initrd), e("cmdline", arguments.strip())])
+    else:
+        # This serial number pins cloud-init to the seed disk, so that it asks no metadata service.
+        system.extend([e("boot", dev="hd"), e("smbios", mode="sysinfo")])
+        firmware.append(e("sysinfo", e("system", e("entry", "ds=nocloud", name="serial")), type="smbios"))
+    # Nehalem is the least that x86-64-v2 systems boot on; QEMU's default is less.
+    cpu = e("cpu", mode="host-model") if hardware.kvm else e("cpu", e("model", "Nehalem"), mode="custom", check="none")
+    devices = e(
+        "devices",
+        _disk(files.root, 0, "qcow2", "root"),
+        _disk(files.seed, 1, "raw", "seed", e("readonly")),
+        *(_disk(path, index, "qcow2", f"by-{volume}") for index, (volume, path) in enumerate(files.volumes.items(), 2)),
+        e(
+            "interface",
+            e("mac", address=layout.mac_address(tags.address)),
+            e("source", network=network),
+            e("model", type="virtio"),
+            e("rom", enabled="no"),
+            type="network",
+        ),
+        e("serial", e("source", path=files.console, append="on"), type="file"),
+        e("rng", e("backend", "/dev/urandom", model="random"), model="virtio"),
+        e("controller", type="usb", model="none"),
+        e("memballoon", model="none"),
+    )
+    return _text(
+        e(
+            "domain",
+            e("name", name),
+            e("metadata", e(f"{{{NAMESPACE}}}machine", tags.model_dump_json())),
+            e("memory", tags.memory, unit="bytes"),
+            e("vcpu", tags.cpus),
+            *firmware,
+            system,
+            e("features", e("acpi"), e("apic")),
+            cpu,
+            devices,
+            type="kvm" if hardware.kvm else "qemu",
+        )
+    )
+
+
+def record_domain(name: str, record: Record, kind: str = "qemu") -> str:
+    """A domain that never starts: libvirt has no other place for a few notes."""
+    e = _element
+    return _text(
+        e(
+            "domain",
+            e("name", name),
+            e("uuid", record.cluster_id),
+            e("description", f"batchyard's record of the cluster {record.cluster}. Do not start or delete it."),
+            e("metadata", e(f"{{{NAMESPACE}}}cluster", record.model_dump_json())),
+            e("memory", 1, unit="MiB"),
+            e("os", e("type", "hvm", arch="x86_64")),
+            type=kind,
+        )
+    )
+
+
+def parse_domain(text: str) -> Definition:
+    root = ElementTree.fromstring(text)
+    return Definition(
+        name=root.findtext("name", ""),
+        memory=int(root.findtext("memory", "0")) * 1024,  # libvirt always answers in KiB
+        tags=root.findtext(f"metadata/{{{NAMESPACE}}}machine"),
+        record=root.findtext(f"metadata/{{{NAMESPACE}}}cluster"),
+    )
+
+
+def offers_kvm(capabilities: str) -> bool:
+    return ElementTree.fromstring(capabilities).find("guest/arch[@name='x86_64']/domain[@type='kvm']") is not None
+
+
+def network(name: str, uuid: str, subnet: IPv4Network, *, routed: bool) -> str:
+    """Addresses are fixed, so there is no DHCP. Behind NAT, libvirt's dnsmasq answers for outside names."""
+    e = _element
+    return _text(
+        e(
+            "network",
+            e("name", name),
+            e("uuid", uuid),
+            e("forward", mode="nat") if routed else e("dns", enable="no"),
+            e("bridge", stp="off", delay=0),
+            e("ip", address=layout.router(subnet), prefix=subnet.prefixlen),
+        )
+    )
+
+
+def pool(name: str, folder: str) -> str:
+    return _text(_element("pool", _element("name", name), _element("target", _element("path", folder)), type="dir"))
+
+
+def volume(name: str, size: int, form: str, owner: tuple[int, int] | None, backing: str | None = None) -> str:
+    e = _element
+    permissions = e("permissions", e("mode", "0600"), *([e("owner", owner[0]), e("group", owner[1])] if owner else []))
+    return _text(
+        e(
+            "volume",
+            e("name", name),
+            e("capacity", size, unit="bytes"),
+            e("allocation", 0),
+            e("target", e("format", type=form), permissions, *([e("compat", "1.1")] if form == "qcow2" else [])),
+            *([e("backingStore", e("path", backing), e("format", type="qcow2"))] if backing else []),
+        )
+    )

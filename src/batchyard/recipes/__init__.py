@@ -1,0 +1,1 @@
+"""The shipped recipes, one module for each piece of software."""

@@ -1,0 +1,82 @@
+"""Ganglia, by unicast: every agent sends to one collector, which keeps the history and serves the page."""
+
+from pydantic import Field
+
+from batchyard.model.checks import Listening, Page, Roster, Succeeds
+from batchyard.model.recipe import Attributes, Yields, recipe
+from batchyard.model.resources import Command, Directory, Link, Package, Service, Template
+from batchyard.model.view import DATA, NodeView
+
+GMETAD_PORT = 8652
+_REPAIR = "/usr/local/sbin/repair-ganglia-web"
+# A host that is listed but has been silent for three heartbeats does not count.
+_HEARD = """bash -c 'exec grep "^<HOST " </dev/tcp/127.0.0.1/{port}' | sed -nE 's/^<HOST NAME="([^"]*)".* TN="[1-5]?[0-9]".*/\\1/p'"""
+
+
+class Settings(Attributes):
+    port: int = Field(default=8649, ge=1024, le=65535, description="Where the collector hears the agents, by UDP.")
+    web_port: int = Field(default=8080, ge=1, le=65535, description="The page's port, on the collector's loopback.")
+
+
+def _history(node: NodeView) -> str:
+    return f"{DATA}/ganglia" if node.is_head else "/var/lib/ganglia/rrds"
+
+
+@recipe("ganglia.agent", Settings)
+def agent(node: NodeView, settings: Settings) -> Yields:
+    collector = node.cluster.one(recipe="ganglia.collector")
+    config = Template(
+        "/etc/ganglia/gmond.conf",
+        "ganglia/gmond.conf.j2",
+        cluster=node.cluster.name,
+        name=node.name,
+        address=node.address,
+        collector=collector,
+        port=collector.settings["ganglia"].port,
+    )
+    yield Package(debian="ganglia-monitor", el="ganglia-gmond")
+    yield config
+    yield Service(debian="ganglia-monitor", el="gmond", restart_on=[config])
+    if collector.name == node.name:
+        yield Listening(settings.port)
+
+
+@recipe("ganglia.collector", Settings)
+def collector(node: NodeView, settings: Settings) -> Yields:
+    history = Directory(_history(node), owner="ganglia", group="ganglia", recursive=True)
+    config = Template(
+        "/etc/ganglia/gmetad.conf",
+        "ganglia/gmetad.conf.j2",
+        cluster=node.cluster.name,
+        port=settings.port,
+        history=history.name,
+    )
+    yield from (Package(debian="gmetad", el="ganglia-gmetad"), history, config)
+    if node.is_head:
+        yield Template(
+            "/etc/systemd/system/gmetad.service.d/batchyard.conf", "volumes/needs-data.conf.j2", phase="install"
+        )
+    yield Service("gmetad", restart_on=[config])
+    yield Listening(GMETAD_PORT)
+    agents = tuple(peer.name for peer in node.cluster.all(recipe="ganglia.agent"))
+    yield Roster("Ganglia", _HEARD.format(port=settings.port), agents)
+
+
+@recipe("ganglia.web", Settings)
+def web(node: NodeView, settings: Settings) -> Yields:
+    for package in ("ganglia-webfrontend", "apache2", "libapache2-mod-php", "php-gd"):
+        yield Package(debian=package)
+    yield Template("/usr/local/share/ganglia-php8.php", "ganglia/php8.php.j2", phase="install")
+    yield Template(_REPAIR, "ganglia/repair-web.sh.j2", mode=0o755, phase="install")
+    yield Command("repair Ganglia's page for PHP 8", run=_REPAIR, unless=f"{_REPAIR} check", phase="install")
+    ports = Template("/etc/apache2/ports.conf", "ganglia/ports.conf.j2", port=settings.web_port)
+    site = Template("/etc/apache2/conf-available/ganglia.conf", "ganglia/apache.conf.j2")
+    enabled = Link("/etc/apache2/conf-enabled/ganglia.conf", site.name)
+    yield from (ports, site, enabled)
+    yield Template("/etc/ganglia-webfrontend/conf.php", "ganglia/conf.php.j2", history=_history(node))
+    yield Service(debian="apache2", restart_on=[ports, site, enabled])
+    yield Listening(settings.web_port)
+    yield Page("Ganglia", settings.web_port, f"/ganglia/?c={node.cluster.name}")
+    # A page that crashes halfway still answers 200, so look for its end.
+    fetch = f"exec 3<>/dev/tcp/127.0.0.1/{settings.web_port}; printf 'GET /ganglia/?c={node.cluster.name} HTTP/1.0\\r\\n\\r\\n' >&3"
+    yield Succeeds("Ganglia's page is whole", f"""bash -c "{fetch}; grep -i '</html>' <&3" """)

@@ -1,0 +1,54 @@
+"""One /home for the cluster. It lives on the head's data volume, and reaches other VMs by NFS."""
+
+from batchyard.model.checks import Listening, Succeeds
+from batchyard.model.errors import InputError, listed
+from batchyard.model.recipe import Attributes, Yields, recipe
+from batchyard.model.resources import Command, Directory, Link, Package, Service, Template
+from batchyard.model.view import CONTAINER_HOMES, DATA, PROOF_USER, NodeView
+
+HOMES = f"{DATA}/home"
+
+
+@recipe("home")
+def home(node: NodeView, settings: Attributes) -> Yields:
+    head = node.cluster.head
+    if "home" not in head.profile.recipes:
+        raise InputError(f'{head.name} keeps the homes, so it needs the role "users" too')
+    yield Package(debian="nfs-kernel-server" if node.is_head else "nfs-common", el="nfs-utils")
+    for unit in ("rpcbind.service", "rpcbind.socket", "rpc-statd.service", "rpc-statd-notify.service"):
+        yield Link(f"/etc/systemd/system/{unit}", "/dev/null", phase="install")  # NFS 4 needs none of these
+    if node.is_head:
+        yield from _serve(node)
+    local = HOMES if node.is_head else CONTAINER_HOMES if node.is_container else None
+    mount = Template("/etc/systemd/system/home.mount", "home/home.mount.j2", local=local, server=head.address)
+    yield mount
+    yield Service("home.mount", restart_on=[mount], disruptive=True)
+    yield Succeeds("/home is the shared one", f"timeout 20 test -d /home/{PROOF_USER} && mountpoint /home")
+
+
+def _serve(node: NodeView) -> Yields:
+    sharers = node.cluster.all(recipe="home")
+    users = node.cluster.head.settings["users"].root
+    for profile in dict.fromkeys(sharer.profile for sharer in sharers):
+        if strangers := [name for name in profile.settings["users"].root if name not in users]:
+            raise InputError(
+                f"pool {profile.pool.name} has users that the head, which keeps the homes, lacks: {listed(strangers)}"
+            )
+    yield Directory(HOMES)
+    for name in (*users, PROOF_USER):
+        yield Directory(f"{HOMES}/{name}", owner=name, group=name, mode=0o700, once=True)
+    config = Template("/etc/nfs.conf.d/batchyard.conf", "home/nfs.conf.j2", phase="install")
+    after_volume = Template(
+        "/etc/systemd/system/nfs-server.service.d/batchyard.conf", "volumes/needs-data.conf.j2", phase="install"
+    )
+    yield from (config, after_volume)
+    if node.is_container:
+        return
+    clients = [sharer.address for sharer in sharers if not sharer.profile.is_head]
+    exports = Template(
+        "/etc/exports.d/batchyard.exports", "home/exports.j2", homes=HOMES, clients=clients, phase="join"
+    )
+    yield exports
+    yield Service("nfs-server", restart_on=[config, after_volume])
+    yield Command("export /home to the members", run="exportfs -r", on_change=[exports], phase="join")
+    yield Listening(2049)

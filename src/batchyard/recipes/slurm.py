@@ -1,0 +1,77 @@
+"""Slurm. Workers are dynamic and configless: they join by themselves and fetch the server's settings."""
+
+from typing import Annotated
+
+from pydantic import Field
+
+from batchyard.model.checks import Listening, Succeeds
+from batchyard.model.cluster import MOST_NODES
+from batchyard.model.recipe import Attributes, Yields, recipe
+from batchyard.model.resources import Command, Directory, File, Package, Service, Template
+from batchyard.model.schema import MIB, matching
+from batchyard.model.view import DATA, NodeView
+
+STATE = f"{DATA}/slurm"
+SERVER_PORT, WORKER_PORT = 6817, 6818
+# slurmd cannot test a file without starting, but any client parses all of it first.
+_PARSES = 'SLURM_CONF="$1" scontrol show hostnames any >/dev/null'
+
+
+class Settings(Attributes):
+    partition: Annotated[str, matching(r"[A-Za-z][\w-]{0,30}", "a partition's name")] = Field(
+        default="batch", description="The name of the one partition, which is also the queue for qsub."
+    )
+    worker_timeout: int = Field(
+        default=300,
+        ge=10,
+        le=65533,
+        description="Seconds of silence after which a worker is down and its jobs requeue.",
+    )
+
+
+@recipe("slurm.client", Settings)
+def client(node: NodeView, settings: Settings) -> Yields:
+    yield Package(debian="slurm-client", el="slurm")
+    yield Package(debian="slurm-wlm-torque", el="slurm-torque")
+    yield Template("/usr/local/bin/qsub", "slurm/qsub.sh.j2", mode=0o755, phase="install")
+
+
+@recipe("slurm.server", Settings, batch_server="slurm")
+def server(node: NodeView, settings: Settings) -> Yields:
+    config = Template(
+        "/etc/slurm/slurm.conf",
+        "slurm/slurm.conf.j2",
+        validate=_PARSES,
+        cluster=node.cluster.name,
+        head=node.cluster.head,
+        state=STATE,
+        most_nodes=MOST_NODES,
+        settings=settings,
+    )
+    cgroup = Template("/etc/slurm/cgroup.conf", "slurm/cgroup.conf.j2")
+    unit = Template(
+        "/etc/systemd/system/slurmctld.service.d/batchyard.conf", "volumes/needs-data.conf.j2", phase="install"
+    )
+    state = Directory(STATE, owner="slurm", group="slurm", mode=0o700, recursive=True)
+    yield from (Package(debian="slurmctld", el="slurm-slurmctld"), config, cgroup, unit, state)
+    yield Service("slurmctld", restart_on=[config, cgroup, unit])
+    yield Listening(SERVER_PORT)
+    yield Command("send Slurm's settings to the workers", run="scontrol reconfigure", on_change=[config, cgroup])
+    yield Succeeds("slurmctld answers", "scontrol ping | grep -w UP")
+
+
+@recipe("slurm.worker", Settings, batch_worker="slurm")
+def worker(node: NodeView, settings: Settings) -> Yields:
+    server = node.cluster.one(recipe="slurm.server")
+    facts = f"Feature={node.pool}"
+    if node.is_container:  # it would find its host's hardware
+        facts += (
+            f" CPUs={node.cpus} Sockets=1 CoresPerSocket={node.cpus} ThreadsPerCore=1 RealMemory={node.memory // MIB}"
+        )
+    options = File("/etc/batchyard/slurmd", f'SERVER={server.address}:{SERVER_PORT}\nNODE="{facts}"\n')
+    unit = Template("/etc/systemd/system/slurmd.service.d/batchyard.conf", "slurm/slurmd.conf.j2", phase="install")
+    yield from (Package(debian="slurmd", el="slurm-slurmd"), options, unit)
+    for part in ("prolog", "epilog"):
+        yield Template(f"/usr/local/libexec/slurm-task-{part}", f"slurm/task-{part}.sh.j2", mode=0o755, phase="install")
+    yield Service("slurmd", restart_on=[options, unit])
+    yield Listening(WORKER_PORT)

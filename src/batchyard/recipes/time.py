@@ -1,0 +1,29 @@
+"""One clock for the cluster: the head follows its servers, and every other node follows the head."""
+
+from pydantic import Field
+
+from batchyard.model.recipe import Attributes, Yields, recipe
+from batchyard.model.resources import Package, Service, Template
+from batchyard.model.schema import HostName
+from batchyard.model.view import NodeView
+
+
+class Settings(Attributes):
+    servers: tuple[HostName, ...] = Field(
+        default=(), description="NTP servers for the head. With none, it keeps the time that its host gave it."
+    )
+
+
+@recipe("time", Settings)
+def time(node: NodeView, settings: Settings) -> Yields:
+    yield Package("chrony")
+    if node.is_container:  # it shares its host's clock
+        return
+    config = Template(
+        node.os.pick(debian="/etc/chrony/chrony.conf", el="/etc/chrony.conf"),
+        "time/chrony.conf.j2",
+        servers=settings.servers if node.is_head else [node.cluster.head.address],
+        serves=node.cluster.subnet if node.is_head else None,
+    )
+    yield config
+    yield Service(debian="chrony", el="chronyd", restart_on=[config])

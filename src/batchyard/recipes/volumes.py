@@ -1,0 +1,17 @@
+"""Mounts each of a node's volumes at /srv/<name>, and formats one that is blank."""
+
+from batchyard.model.recipe import Attributes, Yields, recipe
+from batchyard.model.resources import Command, Service, Template
+from batchyard.model.view import NodeView
+
+SCRIPT = "/usr/local/sbin/batchyard-volumes"
+
+
+@recipe("volumes")
+def volumes(node: NodeView, settings: Attributes) -> Yields:
+    # In the install phase, since the head needs its data volume before anything can be configured.
+    yield Template(SCRIPT, "volumes/mount.sh.j2", mode=0o755, phase="install")
+    unit = Template("/etc/systemd/system/batchyard-volumes.service", "volumes/volumes.service.j2", phase="install")
+    yield unit
+    yield Service("batchyard-volumes", restart_on=[unit], phase="install")
+    yield Command("mount the volumes", run=SCRIPT, unless=f"set -- check; . {SCRIPT}", phase="install")

@@ -1,0 +1,1 @@
+"""How the controller reaches nodes: keys, gateways and connections."""

@@ -1,0 +1,156 @@
+"""One SSH connection to one node, as root, with its host key known beforehand."""
+
+import logging
+import shlex
+import socket
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import paramiko
+from paramiko.hostkeys import HostKeyEntry
+
+from batchyard.model.errors import BatchyardError, last_lines
+from batchyard.ssh.gateway import Gateway
+from batchyard.tasks import Semaphore, Task, deadline
+
+HANDSHAKE_SECONDS = 30
+COMMAND_SECONDS = 120
+
+# paramiko would print a traceback for each attempt on a node that is still booting.
+logging.getLogger("paramiko").addHandler(logging.NullHandler())
+
+
+class UnreachableError(BatchyardError):
+    """No SSH answer. The node may still be booting."""
+
+
+class RefusedError(BatchyardError):
+    """The node answered, but a key was wrong: its own or ours."""
+
+
+@dataclass(frozen=True)
+class Reply:
+    status: int
+    out: bytes
+    err: bytes
+
+    @property
+    def text(self) -> str:
+        return self.out.decode(errors="replace")
+
+    @property
+    def complaint(self) -> str:
+        return last_lines((self.out + self.err).decode(errors="replace"), 25)
+
+
+def line(*words: object) -> str:
+    """A shell command in which each word stays one word. All values enter shell through here."""
+    return shlex.join(map(str, words))
+
+
+class Link:
+    def __init__(
+        self, name: str, address: str, host_key: str, gateway: Gateway, signer: Callable[[], paramiko.PKey]
+    ) -> None:
+        self.name = name
+        self._address = address
+        self._host_key = host_key
+        self._gateway = gateway
+        self._signer = signer
+        self._client: paramiko.SSHClient | None = None
+        self._connecting = Semaphore()
+
+    def client(self, patience: float = 10) -> paramiko.SSHClient:
+        """The connection, made now if there is none."""
+        with self._connecting:
+            if not (self._client and (transport := self._client.get_transport()) and transport.is_active()):
+                self._client = self._connect(patience)
+            return self._client
+
+    def transport(self) -> paramiko.Transport:
+        transport = self.client().get_transport()
+        assert transport
+        return transport
+
+    def _connect(self, patience: float) -> paramiko.SSHClient:
+        known = HostKeyEntry.from_line(f"node {self._host_key}")
+        assert known
+        client = paramiko.SSHClient()  # it rejects any key but this one
+        client.get_host_keys().add(self._address, known.key.get_name(), known.key)
+        try:
+            client.connect(
+                self._address,
+                username="root",
+                sock=self._gateway.connect(self._address, 22, patience),
+                pkey=self._signer(),
+                allow_agent=False,
+                look_for_keys=False,
+                timeout=HANDSHAKE_SECONDS,
+                banner_timeout=HANDSHAKE_SECONDS,
+            )
+        except (OSError, EOFError, paramiko.SSHException) as error:
+            client.close()
+            if isinstance(error, paramiko.BadHostKeyException):
+                raise RefusedError(
+                    f"{self.name} shows another SSH host key than the one it was made with, so nothing was sent to it"
+                ) from None
+            if isinstance(error, paramiko.AuthenticationException) and "timeout" not in str(error):
+                raise RefusedError(f"{self.name} does not accept your SSH key") from None
+            raise UnreachableError(f"{self.name} gives no SSH answer at {self._address}: {error}") from None
+        return client
+
+    def run(self, command: str, stdin: bytes = b"", seconds: float | None = COMMAND_SECONDS) -> Reply:
+        """Nothing of the command, its input or its output is logged."""
+        transport = self.transport()
+        try:
+            with (
+                deadline(seconds, UnreachableError(f"{self.name} did not finish a command in {seconds} s")),
+                transport.open_session() as channel,
+            ):
+                channel.exec_command(command)
+                out, err = Task(channel.makefile("rb").read), Task(channel.makefile_stderr("rb").read)
+                _send(channel, stdin)
+                reply = Reply(channel.recv_exit_status(), out.result(), err.result())
+        except (OSError, EOFError, paramiko.SSHException) as error:
+            raise UnreachableError(f"{self.name} dropped the connection: {error}") from None
+        if reply.status < 0 and not transport.is_active():
+            raise UnreachableError(f"{self.name} dropped the connection")
+        return reply
+
+    def script(self, text: str, doing: str, seconds: float = COMMAND_SECONDS) -> str:
+        """Run shell that must succeed, and give its output. It travels on stdin, so no process list shows it."""
+        reply = self.run("exec sh", f"set -eu\n{{\n{text}\n}} </dev/null\n".encode(), seconds)
+        if reply.status:
+            raise BatchyardError(f"{self.name} could not {doing}:\n{last_lines(reply.err.decode(errors='replace'))}")
+        return reply.text
+
+    def close(self) -> None:
+        if self._client:
+            self._client.close()
+            self._client = None
+
+
+def _send(channel: paramiko.Channel, data: bytes) -> None:
+    try:
+        for start in range(0, len(data), 1 << 18):  # sendall copies what is left after each packet
+            channel.sendall(data[start : start + (1 << 18)])
+        channel.shutdown_write()
+    except OSError:
+        pass  # the command ended without reading it all; its status tells why
+
+
+def relay(one: socket.socket | paramiko.Channel, other: socket.socket | paramiko.Channel) -> None:
+    """Copy both ways until both sides have ended."""
+
+    def copy(source: socket.socket | paramiko.Channel, sink: socket.socket | paramiko.Channel) -> None:
+        try:
+            while data := source.recv(1 << 16):
+                sink.sendall(data)
+            sink.shutdown(socket.SHUT_WR)
+        except (OSError, EOFError):
+            sink.close()
+
+    with one, other:
+        back = Task(lambda: copy(other, one))
+        copy(one, other)
+        back.wait()
