@@ -2,7 +2,7 @@
 
 import io
 import tarfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib.resources import files
 from itertools import groupby
 
@@ -19,8 +19,8 @@ from batchyard.ssh.link import Link, line
 CHANGE_SECONDS = 3600
 _SCRIPT = files(__package__).joinpath("change.sh").read_text()
 _UNPACK = (
-    "umask 077 && mkdir -p /var/lib/batchyard && "
-    'cd "$(mktemp -d /var/lib/batchyard/change.XXXXXX)" && tar -xmf - && exec sh change'
+    'folder=/var/lib/batchyard/change.$$ && install -dm700 ${folder%/*} $folder && '
+    'tar -xmpf - -C $folder && exec sh $folder/change $folder'
 )
 _UNIT_FOLDERS = ("/etc/systemd/system/", "/usr/lib/systemd/system/", "/lib/systemd/system/")
 
@@ -34,7 +34,9 @@ class Script:
         self._ledger = ledger
         self._manifest = seen.manifest
         self.calls: list[str] = []
-        self.files: list[bytes] = []
+        self.files: list[tuple[bytes, int]] = []
+        self._started: list[str] = []
+        self._unflushed = False
 
     def _call(self, *words: object) -> None:
         self.calls.append(line(*words))
@@ -43,8 +45,8 @@ class Script:
         if names:
             self._call(*words, *names)
 
-    def _attach(self, data: bytes) -> int:
-        self.files.append(data)
+    def _attach(self, data: bytes, mode: int = 0o600) -> int:
+        self.files.append((data, mode))
         return len(self.files) - 1
 
     def claim(self, more: Manifest) -> None:
@@ -101,7 +103,7 @@ class Script:
         self._call("doing", f"write {entry.key}")
         match entry:
             case resources.File():
-                payload = self._attach(content(entry, self._ledger))
+                payload = self._attach(content(entry, self._ledger), entry.mode)
                 self._call("put_file", entry.name, payload, f"{entry.mode:o}", entry.owner, entry.group, entry.validate)
             case resources.Directory():
                 deep = "yes" if entry.recursive else ""
@@ -116,40 +118,38 @@ class Script:
         self._call_for([name for name, state in states.items() if "masked" in state.enabled], "systemctl", "unmask")
         disabled = [name for name, state in states.items() if state.enabled in NOT_ENABLED]
         self._call_for(disabled, "systemctl", "enable", "--quiet", "--no-reload", "--")
-        # The watched files count too: an earlier run may have written them and died.
-        watched = [key for change in active for key in self._wanted.watches.get(change.resource, ())]
-        if any(key.partition(" ")[2].startswith(_UNIT_FOLDERS) for key in [*watched, *(c.resource for c in changes)]):
+        if any(state.needs_reload for state in states.values()) or any(map(self._needs_reload, changes)):
             self._call("systemctl", "daemon-reload")
-        self._call_for(
-            [name for name, state in states.items() if state.active == "failed"], "systemctl", "reset-failed"
-        )
+        failed = [name for name, state in states.items() if state.active == "failed"]
+        self._call_for(failed, "systemctl", "reset-failed", "--")
 
-    def activate(self, changes: Sequence[Change]) -> None:
-        for kind, group in groupby((c for c in _active(changes) if c.action != "enable"), lambda c: c.kind):
-            if kind == "service":
-                self._services(list(group))
-            else:
+    def _needs_reload(self, change: Change) -> bool:
+        """A reload costs seconds under emulation, and systemd reads the file of a unit new to it without one."""
+        if change.kind not in ("file", "link") or not change.name.startswith(_UNIT_FOLDERS):
+            return False
+        known = self._seen.services.get(change.name.rpartition("/")[2].removesuffix(".service"))
+        return not (change.action == "create" and known and not known.enabled)
+
+    def activate(self, changes: Sequence[Change], recipe: str) -> None:
+        """Start one recipe's services and run its commands, in the order that it gave."""
+        own = [c for c in _active(changes) if c.action != "enable" and self._wanted.recipe_of[c.resource] == recipe]
+        last_service = next((change for change in reversed(own) if change.kind == "service"), None)
+        for (kind, verb), run in groupby(own, lambda change: (change.kind, change.action)):
+            group = list(run)
+            if kind == "command":
                 for change in group:
                     self._command(change)
-
-    def _services(self, changes: Sequence[Change]) -> None:
-        for verb, group in groupby(changes, lambda change: change.action):
+                continue
             names = [change.name for change in group]
             self._call("doing", f"{verb} {', '.join(names)}")
             self._call("units", verb, *names)
-        for recipe, check in self._wanted.checks:
-            names = [change.name for change in changes if self._wanted.recipe_of[change.resource] == recipe]
-            if names and isinstance(check, Listening) and self._last_service_of(recipe, changes):
-                self._call("doing", f"open port {check.port} for {', '.join(names)}")
-                self._call("await_port", f"{check.port:04X}", *names)
-        self._call("confirm_running", *(change.name for change in changes))
-        self._remember(changes)
-
-    def _last_service_of(self, recipe: str, changes: Sequence[Change]) -> bool:
-        """Whether no service of the recipe is still to be started after these."""
-        names = [s.name for s in self._wanted.of(resources.Service) if self._wanted.recipe_of[s.key] == recipe]
-        last = max(names.index(change.name) for change in changes if change.name in names)
-        return all(self._seen.services.get(name, SeenService()).active == "active" for name in names[last + 1 :])
+            self._started += names
+            for owner, check in self._wanted.checks if last_service in group else ():
+                if owner == recipe and isinstance(check, Listening):
+                    self._call("doing", f"open port {check.port} for {', '.join(names)}")
+                    self._call("await_port", f"{check.port:04X}", *names)
+            self._remember(group)
+        self._call("finished", recipe)
 
     def _command(self, change: Change) -> None:
         command = self._wanted.resources[change.resource]
@@ -162,24 +162,40 @@ class Script:
         keys = [change.resource for change in changes if change.resource in self._wanted.watches]
         self._call_for([stamp(self._wanted, key, self._ledger) for key in keys], "remember")
 
-    def send(self, link: Link) -> None:
-        """Run the steps so far, if there are any."""
-        if all(call.startswith("doing ") for call in self.calls):
+    def send(self, link: Link, on_finished: Callable[[str], None] = lambda _: None, *, last: bool = True) -> None:
+        """Run the steps so far. `on_finished` hears of each recipe as soon as its services are up."""
+        if last:
+            self._call_for(self._started, "confirm_running")
+        calls, attached, self.calls, self.files = self.calls, self.files, [], []
+        self._unflushed |= (has_work := not all(call.startswith(("doing ", "finished ")) for call in calls))
+        if not (has_work or (last and self._unflushed)):
             return
-        members = {"change": "\n".join([_SCRIPT, *self.calls, "flush\n"]).encode()}
-        members |= {str(number): data for number, data in enumerate(self.files)}
-        self.calls, self.files = [], []
-        archive = io.BytesIO()
-        with tarfile.open(fileobj=archive, mode="w", format=tarfile.GNU_FORMAT) as tar:
-            for name, data in members.items():
-                info = tarfile.TarInfo(name)
-                info.size, info.mode = len(data), 0o600
-                tar.addfile(info, io.BytesIO(data))
-        reply = link.run(_UNPACK, archive.getvalue(), CHANGE_SECONDS)
+        text = "\n".join(["{", _SCRIPT, *calls, "flush" if last else "", "exit", "}\n"]).encode()
+        unread = b""
+
+        def hear(chunk: bytes) -> None:
+            nonlocal unread
+            *rows, unread = (unread + chunk).split(b"\n")
+            for row in rows:
+                if row.startswith(b"finished "):
+                    on_finished(row.decode().removeprefix("finished "))
+
+        command, stdin = (_UNPACK, _archive(text, attached)) if attached else ("exec sh", text)
+        reply = link.run(command, stdin, CHANGE_SECONDS, hear)
         if reply.status:
             log = last_lines(reply.err.decode(errors="replace"))
-            step = reply.text.strip() or "take the change"
+            step = reply.text.partition("failed to ")[2].strip() or "take the change"
             raise BatchyardError(self._ledger.redact(f"{link.name} could not {step}\n{log}".rstrip()))
+
+
+def _archive(script: bytes, attached: Sequence[tuple[bytes, int]]) -> bytes:
+    archive = io.BytesIO()
+    with tarfile.open(fileobj=archive, mode="w", format=tarfile.GNU_FORMAT) as tar:
+        for name, (data, mode) in [("change", (script, 0o600)), *enumerate(attached)]:
+            info = tarfile.TarInfo(str(name))
+            info.size, info.mode = len(data), mode
+            tar.addfile(info, io.BytesIO(data))
+    return archive.getvalue()
 
 
 def _adds(change: Change) -> bool:

@@ -2,22 +2,30 @@
 # The steps of a change. change.py appends the calls, and sends the files that they name in the same archive.
 set -eu
 export LC_ALL=C.UTF-8
+# Otherwise enabling a unit that also has an init script runs Perl and reloads systemd twice.
+export SYSTEMCTL_SKIP_SYSV=1
 umask 022
 state=/var/lib/batchyard
-payload=$PWD
+payload=${1-}
 step="begin"
 draft=
 cd /
-trap 'status=$?; [ -z "$draft" ] || rm -f "$draft"; rm -rf "$payload"; [ $status = 0 ] || echo "$step" >&3' EXIT
+leave() {
+    [ $? = 0 ] || echo "failed to $step" >&3
+    [ -z "$draft$payload" ] || rm -rf "$draft" "$payload"
+}
+trap leave EXIT
 trap 'exit 1' HUP PIPE TERM
-exec </dev/null 3>&1 >&2 9>$state/lock
+exec </dev/null 3>&1 >&2 9>/run/batchyard.lock
 flock 9
 
 doing() { step=$1; }
 
+finished() { echo "finished $1" >&3; }
+
 # Keeps what stood at these paths before they became ours, to put it back when they no longer are.
 keep_originals() {
-    mkdir -p $state/originals
+    [ -d $state/originals ] || install -dm700 $state $state/originals
     cp -an --parents -t $state/originals -- "$@"
 }
 
@@ -29,17 +37,19 @@ manifest() {
 forget() {
     for prefix; do
         shift
-        set -- "$@" "$state/stamps/$prefix".*
+        for stamp in "$state/stamps/$prefix".*; do [ ! -e "$stamp" ] || set -- "$@" "$stamp"; done
     done
-    rm -f -- "$@"
+    [ $# = 0 ] || rm -f -- "$@"
 }
 
 remember() {
-    [ -d $state/stamps ] || mkdir $state/stamps
+    [ -d $state/stamps ] || install -dm700 $state $state/stamps
     for stamp; do : >"$state/stamps/$stamp"; done
 }
 
 put_file() { # path payload mode owner group validate
+    # ln replaces by rename too, and saves a process where the folder exists on the same file system.
+    if [ "$4:$5:$6" = root:root: ] && ln -fT "$payload/$2" "$1" 2>/dev/null; then return; fi
     draft=${1%/*}/.batchyard-draft
     install -D -T -m "$3" -o "$4" -g "$5" "$payload/$2" "$draft"
     if [ -n "$6" ]; then

@@ -26,7 +26,8 @@ class SeenEntry:
 @dataclass(frozen=True)
 class SeenService:
     active: str = "inactive"
-    enabled: str = ""
+    enabled: str = ""  # systemd's UnitFileState; empty when there is no such unit
+    needs_reload: bool = False
 
 
 @dataclass(frozen=True)
@@ -77,6 +78,7 @@ def parse(text: str, wanted: Wanted, node: str) -> Seen:
         raise BatchyardError(f"{node} runs {system}, but its image is declared as {wanted.system.name}")
     fields = section("entries").split("\0")
     units = [dict(row.split("=", 1) for row in block.split()) for block in section("services", "\n").split("\n\n")]
+    linked = {unit.removesuffix(".service") for unit in section("enabled").split()}
     accounts = [row.split(":") for row in section("passwd").splitlines()]
     groups = [row.split(":") for row in section("group").splitlines()]
     return Seen(
@@ -91,7 +93,11 @@ def parse(text: str, wanted: Wanted, node: str) -> Seen:
             row.removeprefix("installed ") for row in section("packages").splitlines() if row.startswith("installed ")
         ),
         services={
-            service.name: SeenService(unit["ActiveState"], unit.get("UnitFileState", ""))
+            service.name: SeenService(
+                unit["ActiveState"],
+                "enabled" if unit["UnitFileState"] == "disabled" and service.name in linked else unit["UnitFileState"],
+                unit["NeedDaemonReload"] == "yes",
+            )
             for service, unit in zip(wanted.of(Service), units, strict=False)
         },
         users={row[0]: (int(row[2]), row[6]) for row in accounts if len(row) == 7 and row[2].isdigit()},

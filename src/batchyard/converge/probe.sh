@@ -42,7 +42,10 @@ packages_debian() {
 
 services() {
     section services
-    systemctl show -p ActiveState -p UnitFileState -- "$@"
+    systemctl show -p ActiveState -p UnitFileState -p NeedDaemonReload -- "$@"
+    # systemd remembers a unit as disabled until its next reload, which costs seconds.
+    section enabled
+    for link in /etc/systemd/system/*.wants/*; do echo "${link##*/}"; done
 }
 
 accounts() {

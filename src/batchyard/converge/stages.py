@@ -1,6 +1,7 @@
 """The two stages of converging a node. A bake is the first alone."""
 
 from collections.abc import Callable, Collection, Sequence
+from typing import Protocol
 
 from batchyard.converge.change import Script
 from batchyard.converge.compare import Change, compare
@@ -10,10 +11,21 @@ from batchyard.converge.probe import Seen, probe
 from batchyard.converge.target import Target
 from batchyard.model.errors import BatchyardError, listed
 from batchyard.model.resources import PHASES, Phase
-from batchyard.model.wanted import Wanted
+from batchyard.model.wanted import Need, Wanted
 
 # Told of changes just before they are made, with what they were decided on.
 Announce = Callable[[Sequence[Change], Seen], None]
+
+
+class Peers(Protocol):
+    """The other nodes of a run."""
+
+    def are_ready(self, needs: Collection[Need]) -> bool: ...
+
+    def wait_for(self, needs: Collection[Need]) -> None: ...
+
+    def finished(self, recipe: str) -> None:
+        """This node has got that far."""
 
 
 def install(target: Target, wanted: Wanted, seen: Seen, announce: Announce) -> Seen:
@@ -48,18 +60,23 @@ def configure(
     ledger: Ledger,
     changes: Sequence[Change],
     phases: Collection[Phase] = PHASES,
-    wait_for_servers: Callable[[], None] | None = None,
+    peers: Peers | None = None,
 ) -> None:
-    """Make the changes. Files are written while the servers that the node needs are still being configured."""
+    """Make the changes in one script, which is cut only where a recipe's server is not ready yet."""
     owned = manifest_of(resource for resource in wanted.resources.values() if resource.phase in phases)
+    finished = peers.finished if peers else lambda _: None
     script = Script(wanted, seen, ledger)
     script.claim(owned)
     script.write(changes)
     script.enable(changes)
-    if wait_for_servers and any(change.kind in ("service", "command") for change in changes):
-        script.send(target.link)
-        wait_for_servers()
-    script.activate(changes)
+    active = {wanted.recipe_of.get(c.resource) for c in changes if c.kind in ("service", "command")}
+    needs: set[Need] = set()
+    for recipe, own_needs in wanted.needs.items() if changes else ():
+        needs |= own_needs
+        if peers and recipe in active and not peers.are_ready(needs):
+            script.send(target.link, finished, last=False)
+            peers.wait_for(needs)
+        script.activate(changes, recipe)
     if len(phases) == len(PHASES):
         script.settle(owned)
-    script.send(target.link)
+    script.send(target.link, finished)

@@ -18,6 +18,7 @@ END
 sed -n 's/^\(deb .* main\).*/\1/p' /usr/share/doc/apt/examples/sources.list >/etc/apt/sources.list
 rm -f /etc/apt/apt.conf.d/99mmdebstrap /etc/resolv.conf /etc/hostname
 echo "127.0.0.1 localhost" >/etc/hosts
+echo "LANG=C.UTF-8" >/etc/default/locale
 
 set -- /boot/vmlinuz-*
 mktirfs -m no -M no --include-modules=virtio_pci,virtio_blk,virtio_net,virtio-rng -o /boot/initrd "${1#/boot/vmlinuz-}"

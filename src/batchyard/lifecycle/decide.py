@@ -77,7 +77,8 @@ def order_of(live: LiveCluster, node: str) -> Order:
 
 def _in_order(live: LiveCluster) -> list[str]:
     """The head, then the other servers, then the rest. This runs every recipe, so their faults show here."""
-    needed = frozenset[str]().union(*(live.wanted(node).needs for node in live.topology.nodes))
+    wanted = [live.wanted(node) for node in live.topology.nodes]
+    needed = {need.node for each in wanted for needs in each.needs.values() for need in needs}
     return sorted(live.topology.nodes, key=lambda node: (node != live.head, node not in needed))
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from batchyard.converge.compare import Change
 from batchyard.lifecycle.live import LiveCluster
 from batchyard.lifecycle.outcome import MACHINE, Outcome
-from batchyard.lifecycle.up import WaitedInVainError
+from batchyard.lifecycle.waiting import WaitedInVainError
 from batchyard.model.checks import Page
 from batchyard.model.errors import BatchyardError, listed
 from batchyard.model.resources import User

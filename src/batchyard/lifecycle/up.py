@@ -16,12 +16,14 @@ from batchyard.lifecycle.drain import drain
 from batchyard.lifecycle.live import LiveCluster
 from batchyard.lifecycle.outcome import Outcome
 from batchyard.lifecycle.plan import AT_ONCE, expected_ledger, ledger_gaps
+from batchyard.lifecycle.waiting import Board, Place
 from batchyard.model.errors import BatchyardError, InputError, listed
 from batchyard.model.resources import PHASES, Phase
 from batchyard.model.view import DATA
+from batchyard.model.wanted import Need
 from batchyard.providers.boot import await_ssh
 from batchyard.ssh.link import UnreachableError
-from batchyard.tasks import Event, Task, each
+from batchyard.tasks import Task, each
 
 Confirm = Callable[[str], None]
 
@@ -71,23 +73,22 @@ class _Run:
         self._powering = powering
         self._diffs = diffs
         self.nodes = sorted([*decision.servers, *decision.nodes], key=lambda node: node != live.head)
-        self._rank = {node: rank for rank, node in enumerate(self.nodes)}
-        self._done = {node: Event() for node in self.nodes}
-        self._ledger_settled = Event()
+        self._board = Board(self.nodes, live.progress)
+        self._ledger_open = Need(live.head, "the ledger")
         self.ledger: Ledger | None = None
         self.outcome = Outcome(notes=list(decision.notes))
         for node in self.nodes:
             self.outcome.changes[node] = []
 
     def bring_up(self, node: str) -> None:
+        well = False
         try:
             with self.outcome.catching(node):
                 self._boot(node)
                 self._converge(node)
+                well = True
         finally:
-            self._done[node].set()
-            if node == self._live.head:
-                self._ledger_settled.set()
+            self._board.end(node, well=well)
         if node in self.outcome.failures:
             self._live.progress.step(node, "failed", last=True)
         elif self.outcome.changes[node]:
@@ -123,19 +124,16 @@ class _Run:
 
         if whole:
             seen = stages.install(target, wanted, seen, announce)
-        ledger = self._open_ledger() if node == live.head else self._await_ledger(node)
+        ledger = self._open_ledger() if node == live.head else self._await_ledger()
         phases: Collection[Phase] = PHASES if whole else ["join"]
         changes = compare(wanted, seen, ledger, phases)
         if changes:
             self._protect_jobs(node, changes)
             announce(changes, seen)
-        servers = [peer for peer in wanted.needs if self._rank.get(peer, len(self.nodes)) < self._rank[node]]
-        settled = all(self._done[peer].is_set() and peer not in self.outcome.failures for peer in servers)
-        stages.configure(
-            target, wanted, seen, ledger, changes, phases, None if settled else lambda: self._await(node, servers)
-        )
+        place = Place(self._board, node)
+        stages.configure(target, wanted, seen, ledger, changes, phases, place)
         if whole and (deploys := live.blueprint.slots[node].deploys):
-            self._await(node, servers)
+            place.wait_for(frozenset[Need]().union(*wanted.needs.values()))
             self.outcome.changes[node] += run_deploys(target, live.blueprint.folder, deploys, execute=True)
 
     def _open_ledger(self) -> Ledger:
@@ -145,23 +143,16 @@ class _Run:
         if gaps := ledger_gaps(self._live, ledger):
             ledger = ledgers.append(head, gaps)
         self.ledger = ledger
-        self._ledger_settled.set()
+        self._board.reach(self._ledger_open)
         return ledger
 
-    def _await_ledger(self, node: str) -> Ledger:
-        self._ledger_settled.wait()
-        if self.ledger is None:
-            raise WaitedInVainError(self._live.head)
+    def _await_ledger(self) -> Ledger:
+        self._board.wait_for(self._ledger_open)
+        assert self.ledger is not None
         return self.ledger
 
-    def _await(self, node: str, servers: Collection[str]) -> None:
-        for server in servers:
-            if not self._done[server].is_set():
-                self._live.progress.step(node, f"waiting for {server}")
-                self._done[server].wait()
-                self._live.progress.step(node, "starting services")
-            if server in self.outcome.failures:
-                raise WaitedInVainError(server)
+    def _await_head(self, node: str) -> None:
+        Place(self._board, node).wait_for([Need(self._live.head, None)])
 
     def _protect_jobs(self, node: str, changes: Sequence[Change]) -> None:
         live = self._live
@@ -175,7 +166,7 @@ class _Run:
         was_worker = self.ledger is not None and node in self.ledger.proven
         disturbing = [change for change in changes if change.disruptive or (change.action == "stop" and not is_worker)]
         if disturbing and was_worker:
-            self._await(node, [] if node == live.head else [live.head])
+            self._await_head(node)
             drain(live, node, f"{disturbing[0].action} {disturbing[0].name}")
 
     def _hold_jobs_of(self, users: Collection[str]) -> None:
@@ -195,7 +186,7 @@ class _Run:
 
         def empty(node: str) -> None:
             with self.outcome.catching(node):
-                self._await(node, [live.head])
+                self._await_head(node)
                 drain(live, node, "destroy it")
                 emptied.append(node)
 
@@ -207,8 +198,3 @@ class _Run:
                 for node in emptied:
                     self.outcome.changes[node] += filter(None, [self._decision.machine_change(node)])
                 live.look()
-
-
-class WaitedInVainError(BatchyardError):
-    def __init__(self, server: str) -> None:
-        super().__init__(f"could not finish without {server}, which failed")

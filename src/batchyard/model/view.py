@@ -8,6 +8,7 @@ from typing import Any
 from batchyard.model.blueprint import Profile
 from batchyard.model.cluster import DATA_VOLUME
 from batchyard.model.errors import InputError, listed
+from batchyard.model.wanted import Need
 
 DATA = f"/srv/{DATA_VOLUME}"
 # An ordinary account with no login, for the jobs that prove a worker.
@@ -49,7 +50,7 @@ class Topology:
 
 
 class ClusterView:
-    """Finds peers. A peer that is looked up as `one` or as `head` is configured before this node's services start."""
+    """Finds peers, and notes which of them this node's services must wait for."""
 
     def __init__(self, topology: Topology) -> None:
         self._topology = topology
@@ -57,12 +58,12 @@ class ClusterView:
         self.subnet = topology.subnet
         self.router = topology.router
         self.admin_keys = topology.admin_keys
-        self.needed: set[str] = set()
+        self.head = topology.head
+        self.needed: set[Need] = set()
 
-    @property
-    def head(self) -> Node:
-        self.needed.add(self._topology.head.name)
-        return self._topology.head
+    def wait_for(self, peer: Node, recipe: str | None = None) -> None:
+        """Start this recipe's services only once the peer is configured, or only that recipe of it."""
+        self.needed.add(Need(peer.name, recipe))
 
     def all(self, *, role: str | None = None, recipe: str | None = None) -> list[Node]:
         return [
@@ -72,12 +73,13 @@ class ClusterView:
         ]
 
     def one(self, *, role: str | None = None, recipe: str | None = None) -> Node:
+        """The only such node. This recipe's services wait for it."""
         found = self.all(role=role, recipe=recipe)
         if len(found) != 1:
             wanted = f'role "{role}"' if role else f'recipe "{recipe}"'
             have = f"{listed(node.name for node in found)} have it" if found else "no node has it"
             raise InputError(f"needs one node with the {wanted}, but {have}")
-        self.needed.add(found[0].name)
+        self.wait_for(found[0], recipe)
         return found[0]
 
 

@@ -15,7 +15,7 @@ from batchyard.model.resources import Command, Entry, File, Package, PerSystem, 
 from batchyard.model.schema import Source
 from batchyard.model.system import System
 from batchyard.model.view import Node, NodeView, Topology
-from batchyard.model.wanted import Wanted
+from batchyard.model.wanted import Need, Wanted
 from batchyard.project.files import shipped, users_code
 
 
@@ -24,7 +24,7 @@ class _Output:
     resources: list[Resource]
     watches: dict[str, tuple[str, ...]]
     checks: list[Check]
-    needs: set[str]
+    needs: set[Need]
 
 
 class Renderer:
@@ -47,7 +47,7 @@ class Renderer:
         holders: dict[str, Resource] = {}  # a file, a link and a directory compete for one path
         watches: dict[str, tuple[str, ...]] = {}
         checks: list[tuple[str, Check]] = []
-        needs: set[str] = set()
+        needs: dict[str, frozenset[Need]] = {}
         for name, recipe in node.profile.recipes.items():
             output = self._per_pool.get((node.profile, name)) or self._run(recipe, node)
             for resource in output.resources:
@@ -61,7 +61,7 @@ class Renderer:
             for key, watched in output.watches.items():
                 watches[key] = watches.get(key, ()) + watched
             checks += [(name, check) for check in output.checks]
-            needs |= output.needs
+            needs[name] = frozenset(need for need in output.needs if need.node != node.name)
         for key, watched in watches.items():
             for other in watched:
                 if other not in resources:
@@ -70,7 +70,7 @@ class Renderer:
                     raise InputError(f"recipe {recipe_of[key]}: {key} cannot depend on {other}; name a file instead")
                 if resources[key].phase == "install" != resources[other].phase:
                     raise InputError(f"recipe {recipe_of[key]}: {key} is in the install phase, but {other} is not")
-        return Wanted(node.profile.system, resources, recipe_of, watches, tuple(checks), frozenset(needs - {node.name}))
+        return Wanted(node.profile.system, resources, recipe_of, watches, tuple(checks), needs)
 
     def _run(self, recipe: Recipe, node: Node) -> _Output:
         view = NodeView(node, self._topology)

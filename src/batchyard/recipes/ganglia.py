@@ -32,6 +32,7 @@ def agent(node: NodeView, settings: Settings) -> Yields:
         name=node.name,
         address=node.address,
         collector=collector,
+        modules=node.os.pick(debian="/usr/lib/x86_64-linux-gnu/ganglia", el="/usr/lib64/ganglia"),
         port=collector.settings["ganglia"].port,
     )
     yield Package(debian="ganglia-monitor", el="ganglia-gmond")
@@ -64,7 +65,7 @@ def collector(node: NodeView, settings: Settings) -> Yields:
 
 @recipe("ganglia.web", Settings)
 def web(node: NodeView, settings: Settings) -> Yields:
-    for package in ("ganglia-webfrontend", "apache2", "libapache2-mod-php", "php-gd"):
+    for package in ("ganglia-webfrontend", "apache2", "libapache2-mod-php", "php-gd", "javascript-common"):
         yield Package(debian=package)
     yield Template("/usr/local/share/ganglia-php8.php", "ganglia/php8.php.j2", phase="install")
     yield Template(_REPAIR, "ganglia/repair-web.sh.j2", mode=0o755, phase="install")

@@ -14,6 +14,7 @@ def home(node: NodeView, settings: Attributes) -> Yields:
     head = node.cluster.head
     if "home" not in head.profile.recipes:
         raise InputError(f'{head.name} keeps the homes, so it needs the role "users" too')
+    node.cluster.wait_for(head, "home")
     yield Package(debian="nfs-kernel-server" if node.is_head else "nfs-common", el="nfs-utils")
     for unit in ("rpcbind.service", "rpcbind.socket", "rpc-statd.service", "rpc-statd-notify.service"):
         yield Link(f"/etc/systemd/system/{unit}", "/dev/null", phase="install")  # NFS 4 needs none of these

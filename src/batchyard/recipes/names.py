@@ -19,6 +19,7 @@ class Settings(Attributes):
 @recipe("names.host", Settings)
 def host(node: NodeView, settings: Settings) -> Yields:
     head = node.cluster.head
+    node.cluster.wait_for(head, "names.server")
     yield File("/etc/hostname", f"{node.name}\n")
     yield Template("/etc/hosts", "names/hosts.j2", name=node.name, address=node.address, head=head)
     yield Template("/etc/resolv.conf", "names/resolv.conf.j2", head=head)

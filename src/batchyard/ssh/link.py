@@ -38,10 +38,6 @@ class Reply:
     def text(self) -> str:
         return self.out.decode(errors="replace")
 
-    @property
-    def complaint(self) -> str:
-        return last_lines((self.out + self.err).decode(errors="replace"), 25)
-
 
 def line(*words: object) -> str:
     """A shell command in which each word stays one word. All values enter shell through here."""
@@ -99,8 +95,22 @@ class Link:
             raise UnreachableError(f"{self.name} gives no SSH answer at {self._address}: {error}") from None
         return client
 
-    def run(self, command: str, stdin: bytes = b"", seconds: float | None = COMMAND_SECONDS) -> Reply:
+    def run(
+        self,
+        command: str,
+        stdin: bytes = b"",
+        seconds: float | None = COMMAND_SECONDS,
+        on_output: Callable[[bytes], None] = lambda _: None,
+    ) -> Reply:
         """Nothing of the command, its input or its output is logged."""
+
+        def read(receive: Callable[[int], bytes], heard: Callable[[bytes], None] = lambda _: None) -> bytes:
+            chunks = []
+            while chunk := receive(1 << 16):
+                chunks.append(chunk)
+                heard(chunk)
+            return b"".join(chunks)
+
         transport = self.transport()
         try:
             with (
@@ -108,7 +118,7 @@ class Link:
                 transport.open_session() as channel,
             ):
                 channel.exec_command(command)
-                out, err = Task(channel.makefile("rb").read), Task(channel.makefile_stderr("rb").read)
+                out, err = Task(lambda: read(channel.recv, on_output)), Task(lambda: read(channel.recv_stderr))
                 _send(channel, stdin)
                 reply = Reply(channel.recv_exit_status(), out.result(), err.result())
         except (OSError, EOFError, paramiko.SSHException) as error:
@@ -139,18 +149,11 @@ def _send(channel: paramiko.Channel, data: bytes) -> None:
         pass  # the command ended without reading it all; its status tells why
 
 
-def relay(one: socket.socket | paramiko.Channel, other: socket.socket | paramiko.Channel) -> None:
-    """Copy both ways until both sides have ended."""
-
-    def copy(source: socket.socket | paramiko.Channel, sink: socket.socket | paramiko.Channel) -> None:
-        try:
-            while data := source.recv(1 << 16):
-                sink.sendall(data)
-            sink.shutdown(socket.SHUT_WR)
-        except (OSError, EOFError):
-            sink.close()
-
-    with one, other:
-        back = Task(lambda: copy(other, one))
-        copy(one, other)
-        back.wait()
+def copy(source: socket.socket | paramiko.Channel, sink: socket.socket | paramiko.Channel) -> None:
+    """Pass a stream on, and then its end."""
+    try:
+        while data := source.recv(1 << 16):
+            sink.sendall(data)
+        sink.shutdown(socket.SHUT_WR)
+    except (OSError, EOFError):
+        sink.close()

@@ -8,7 +8,7 @@ from typing import Self
 import paramiko
 
 from batchyard.model.errors import BatchyardError, InputError
-from batchyard.ssh.link import Link, relay
+from batchyard.ssh.link import Link, copy
 from batchyard.tasks import Task
 
 
@@ -36,8 +36,10 @@ class Tunnel:
             raise BatchyardError(f"nothing answers on port {self._remote[1]} of {self._link.name}") from None
 
     def _carry(self, stream: socket.socket) -> None:
-        with stream, suppress(BatchyardError):
-            relay(stream, self._channel())
+        with stream, suppress(BatchyardError), self._channel() as channel:
+            asking = Task(lambda: copy(stream, channel))
+            copy(channel, stream)
+            asking.cancel()
 
     def serve(self) -> None:
         while True:

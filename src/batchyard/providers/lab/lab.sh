@@ -48,7 +48,6 @@ do_share() {
 
 do_leave() {
     kill_cgroup "" || :
-    kill -KILL -1 || :
     if [ -d "$LAB" ]; then
         rm -rf /run/lab/containers/_* /run/lab/scratch
         ls /run/lab/containers/*/machines/*/layers >/dev/null 2>&1 || rm -rf /run/lab/layers
@@ -71,6 +70,7 @@ do_libvirtd() {
             mount --bind "${part%:*}" "${part#*:}/libvirt"
         done
     fi
+    mkdir -p lib/dnsmasq # libvirtd writes here even for a network with no dnsmasq
     cat >etc/libvirtd.conf <<END
 unix_sock_dir = "$SOCKETS"
 unix_sock_rw_perms = "0777"
