@@ -125,9 +125,9 @@ await_port() { # port-in-hex unit...
     tries=0
     until grep -qs ":$port 0*:0000 0A" /proc/net/tcp /proc/net/tcp6; do
         tries=$((tries + 1))
-        [ $((tries % 10)) != 0 ] || report_failed "$@"
-        [ $tries -lt 600 ] || { journalctl --no-pager --quiet -o cat -n 12 -u "$1" && exit 1; }
-        sleep 0.1
+        [ $((tries % 8)) != 0 ] || report_failed "$@"
+        [ $tries -lt 300 ] || { journalctl --no-pager --quiet -o cat -n 12 -u "$1" && exit 1; }
+        sleep 0.2
     done
 }
 

@@ -75,16 +75,19 @@ def serve(client: paramiko.Channel | socket.socket, password: str, mirrors: Coll
             return None
         url, host = first.url, first.url.hostname
         if not secrets.compare_digest(first.headers.get(_LOGIN, "").encode(), basic("node", password).encode()):
-            return answer("407 A password is needed")
+            answer("407 A password is needed")
+            return
         if not host or (host not in mirrors and is_controllers_own(host)):
-            return answer("403 The controller's own addresses are not lent")
+            answer("403 The controller's own addresses are not lent")
+            return
         through = None if urllib.request.proxy_bypass(host) else hostapt.proxies().get(url.scheme)
         proxy = urlsplit(through) if through else None
         hop = proxy or url
         try:
             server = socket.create_connection((hop.hostname, hop.port or (443 if hop.scheme == "https" else 80)), _SECONDS)
         except OSError as error:
-            return answer(f"502 The controller cannot reach {hop.hostname}: {error}")
+            answer(f"502 The controller cannot reach {hop.hostname}: {error}")
+            return
         with server:
             if first.method == "CONNECT":
                 if proxy:

@@ -56,7 +56,8 @@ def server(node: NodeView, settings: Settings) -> Yields:
     yield from (Package(debian="slurmctld", el="slurm-slurmctld"), config, cgroup, unit, state)
     yield Service("slurmctld", restart_on=[config, cgroup, unit])
     yield Listening(SERVER_PORT)
-    yield Command("send Slurm's settings to the workers", run="scontrol reconfigure", on_change=[config, cgroup])
+    push = f"if [ -e {STATE}/has-run ]; then scontrol reconfigure; else : >{STATE}/has-run; fi"  # at first none has any
+    yield Command("send Slurm's settings to the workers", run=push, on_change=[config, cgroup])
     yield Succeeds("slurmctld answers", "scontrol ping | grep -w UP")
 
 

@@ -97,6 +97,13 @@ END
     LIBVIRT_DRIVER_DIR=/run/drivers exec libvirtd
 }
 
+do_yield() { # domain
+    read -r pid <"/run/libvirt/qemu/$1.pid" || :
+    cd "/proc/$pid/task"
+    renice -n 5 -p [0-9]* || :
+    [ ! -e ../autogroup ] || echo 5 >../autogroup || :
+}
+
 do_bridge() { # name address
     [ -d "/sys/class/net/$1" ] || ip link add "$1" address "02:fe:00:00:00:01" type bridge
     ip address replace "$2" dev "$1"

@@ -71,8 +71,10 @@ class LabMachines(Libvirt):
         raise BatchyardError(f"the lab's libvirtd did not start:\n{last_lines(log)}")
 
     def _hardware(self) -> xml.Hardware:
-        arguments = f"mitigations=off {LAB_MASKS}" if not has_kvm() else LAB_MASKS
-        return xml.Hardware(kvm=has_kvm(), kernel_arguments=arguments)
+        if has_kvm():
+            return xml.Hardware(kvm=True, kernel_arguments=LAB_MASKS)
+        # With random addresses, QEMU translates libc anew for each process, which then starts three times slower.
+        return xml.Hardware(kvm=False, kernel_arguments=f"mitigations=off norandmaps {LAB_MASKS}")
 
     def _pool_definition(self) -> str | None:
         return xml.pool(self._site.storage_pool, str(self._storage_folder))
@@ -87,6 +89,11 @@ class LabMachines(Libvirt):
             target.hardlink_to(file)  # as good as a copy, since nothing writes to an image
         else:
             shutil.copyfile(file, target)
+
+    def start(self, node: str) -> None:
+        super().start(node)
+        if node != self._record.head:  # all share a few cores, and all wait for the head
+            self._lab.run("yield", self._domain_name(node))
 
     def console(self, node: str) -> str:
         file = self._storage_folder / self._disk(node, "console")

@@ -1,0 +1,136 @@
+"""Measures batchyard beside its floor, in turns, on the same machines. `docs/performance.md` has the method."""
+
+from gevent import monkey
+
+monkey.patch_all()
+
+import argparse
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from statistics import median
+
+from batchyard import folders
+from batchyard.lifecycle import machines
+from batchyard.lifecycle.decide import decide
+from batchyard.lifecycle.live import LiveCluster
+from batchyard.progress import Progress
+from batchyard.project.files import read_inventory
+from batchyard.providers.boot import await_ssh
+from batchyard.tasks import each
+
+REPOSITORY = Path(__file__).resolve().parent.parent
+BIN = Path(sys.executable).parent
+TARGET = 2.0
+
+
+class Silent(Progress):
+    def step(self, *args, **kwargs):
+        pass
+
+
+def timed(*command, expect=""):
+    start = time.monotonic()
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True)
+    if done.returncode or expect not in done.stdout + done.stderr:
+        sys.exit(f"{command[:3]} failed:\n{done.stdout}{done.stderr}")
+    return time.monotonic() - start
+
+
+def batchyard(inventory, *words, expect=""):
+    return timed(BIN / "batchyard", "-i", inventory, *words, expect=expect)
+
+
+def pyinfra(inventory, expect):
+    return timed(BIN / "pyinfra", inventory, REPOSITORY / "deploys/cluster.py", "-y", expect=expect)
+
+
+def destroy(inventory):
+    batchyard(inventory, "down", "-y", "--now", "--delete-data", "sclab")
+
+
+def boot_floor(inventory):
+    """From making the VMs, on a lab that already runs, until each has answered one command."""
+    with LiveCluster(read_inventory(inventory), Silent()) as live, live.changing():
+        decision = decide(live)
+        images = machines.bake(live, decision.create)
+        live.provider.open(live.progress)
+        powering = machines.power_on(live, decision, images)
+        start = time.monotonic()
+
+        def answer(node):
+            powering[node].result()
+            await_ssh(live.link(node), live.provider, node, 180)
+            live.link(node).script("true", "answer")
+
+        each(powering, answer)
+        return time.monotonic() - start
+
+
+def first_job(rounds):
+    inventory = REPOSITORY / "inventories/sclab.py"
+    batchyard(inventory, "image", "build")
+    times = {"floor": [], "pyinfra": []}
+    try:
+        for _ in range(rounds):
+            times["floor"].append(boot_floor(inventory))
+            destroy(inventory)
+            times["pyinfra"].append(pyinfra(inventory, expect="a job ran on worker-1, worker-2"))
+            destroy(inventory)
+    finally:
+        destroy(inventory)
+    return "Nothing to first job, 3 VMs, image cached", times
+
+
+def no_change(rounds, nodes, folder):
+    inventory = folder / "many.py"
+    text = (REPOSITORY / "inventories/sclab.py").read_text()
+    inventory.write_text(text.replace('site="lab"', 'site="containers"').replace("count=2", f"count={nodes - 1}"))
+    times = {"floor": [], "pyinfra": [], "batchyard": []}
+    try:
+        batchyard(inventory, "up")
+        with LiveCluster(read_inventory(inventory)) as live:
+            hosts = [(machine.tags.address, machine.tags.host_key) for machine in live.observation.machines.values()]
+            given = {"control": str(live.lab.sockets / "control"), "key": str(live.login.file), "nodes": hosts}
+        unchanged = f"nothing differed on {nodes} nodes"
+        for _ in range(rounds):
+            times["floor"].append(timed(sys.executable, Path(__file__).with_name("floor.py"), json.dumps(given)))
+            times["pyinfra"].append(pyinfra(inventory, unchanged))
+            times["batchyard"].append(batchyard(inventory, "up", expect=unchanged))
+    finally:
+        destroy(inventory)
+    return f"No-change run, {nodes} containers", times
+
+
+def show(title, times):
+    print(title)
+    for name, runs in times.items():
+        ratio = "" if name == "floor" else f"  {median(runs) / median(times['floor']):.2f}x the floor (target {TARGET}x)"
+        print(f"  {name:<10} median {median(runs):6.2f} s  ({min(runs):.2f} to {max(runs):.2f}, {len(runs)} runs){ratio}")
+    sys.stdout.flush()
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=["first-job", "no-change"])
+    parser.add_argument("--rounds", type=int, default=3, help="of the first job; the no-change run gets three times as many")
+    parser.add_argument("--nodes", type=int, default=50)
+    options = parser.parse_args()
+    scratch = Path(tempfile.mkdtemp(prefix="bench-", dir=folders.private(folders.cache())))
+    os.environ |= {"BATCHYARD_CACHE": str(folders.cache()), "BATCHYARD_HOME": str(scratch / "home")}
+    try:
+        if options.only != "no-change":
+            show(*first_job(options.rounds))
+        if options.only != "first-job":
+            show(*no_change(3 * options.rounds, options.nodes, scratch))
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+if __name__ == "__main__":
+    main()
