@@ -110,15 +110,21 @@ def no_change(rounds, nodes, folder):
 def show(title, times):
     print(title)
     for name, runs in times.items():
-        ratio = "" if name == "floor" else f"  {median(runs) / median(times['floor']):.2f}x the floor (target {TARGET}x)"
-        print(f"  {name:<10} median {median(runs):6.2f} s  ({min(runs):.2f} to {max(runs):.2f}, {len(runs)} runs){ratio}")
+        ratio = (
+            "" if name == "floor" else f"  {median(runs) / median(times['floor']):.2f}x the floor (target {TARGET}x)"
+        )
+        print(
+            f"  {name:<10} median {median(runs):6.2f} s  ({min(runs):.2f} to {max(runs):.2f}, {len(runs)} runs){ratio}"
+        )
     sys.stdout.flush()
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=["first-job", "no-change"])
-    parser.add_argument("--rounds", type=int, default=3, help="of the first job; the no-change run gets three times as many")
+    parser.add_argument(
+        "--rounds", type=int, default=3, help="of the first job; the no-change run gets three times as many"
+    )
     parser.add_argument("--nodes", type=int, default=50)
     options = parser.parse_args()
     scratch = Path(tempfile.mkdtemp(prefix="bench-", dir=folders.private(folders.cache())))

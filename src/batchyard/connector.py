@@ -1,12 +1,16 @@
 """The `@batchyard` connector. Every pyinfra start imports this file, so all else is imported on use."""
 
+import sys
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
+import pyinfra
 from pyinfra.api import Host, State, StringCommand
 from pyinfra.api.exceptions import ConnectError, InventoryError
 from pyinfra.connectors.base import BaseConnector
 from pyinfra.connectors.util import CommandOutput, OutputLine
+
+from batchyard.startup import collect_garbage_rarely
 
 if TYPE_CHECKING:
     from batchyard.converge.operations import LinkConnector
@@ -19,11 +23,15 @@ class NodeConnector(BaseConnector):
 
     @staticmethod
     def make_names_data(name: str) -> Iterator[tuple[str, dict[str, Any], list[str]]]:
-        if not name:
+        pool, _, slots = (name or "").partition("/")
+        if not slots.isdigit():
             raise InventoryError("@batchyard hosts come from an inventory file, through cluster.groups(...)")
-        yield name, {}, []
+        for number in range(1, int(slots) + 1):
+            yield f"{pool}-{number}", {}, []
 
     def __init__(self, state: State, host: Host) -> None:
+        if pyinfra.is_cli and "batchyard.session" not in sys.modules:
+            collect_garbage_rarely()
         from batchyard.session import session_for
 
         super().__init__(state, host)
@@ -33,12 +41,10 @@ class NodeConnector(BaseConnector):
     def connect(self) -> None:
         from batchyard.model.errors import BatchyardError
 
-        # A deploy may be about to make the machine, and reports by itself one that does not answer.
-        if not self.session.runs_deploy:
-            try:
-                self.session.live.link(self.host.name).client()
-            except BatchyardError as error:
-                raise ConnectError(str(error)) from None
+        try:
+            self.session.connect(self.host.name)
+        except BatchyardError as error:
+            raise ConnectError(str(error)) from None
 
     def _inner(self) -> "LinkConnector":
         from batchyard.converge.operations import LinkConnector

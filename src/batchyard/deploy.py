@@ -1,6 +1,6 @@
 """The pyinfra operation that `deploys/cluster.py` calls."""
 
-from collections.abc import Iterator
+from collections.abc import Generator
 
 from pyinfra import host
 from pyinfra.api import FunctionCommand, Host, State, operation
@@ -9,7 +9,7 @@ from batchyard.connector import NodeConnector
 
 
 @operation()
-def up() -> Iterator[FunctionCommand]:
+def up() -> Generator[FunctionCommand, None, None]:
     """Make this host's machine, configure it from its roles, and prove that it works.
 
     Operations that follow it in a deploy file find the cluster ready. Hosts of other connectors are left alone.

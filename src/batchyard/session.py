@@ -1,9 +1,11 @@
 """One cluster during one pyinfra command: the engine plans or runs once, and each host takes its share."""
 
+import inspect
 import signal
 import sys
 from collections.abc import Iterable
 from functools import cached_property
+from itertools import count
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -19,7 +21,7 @@ from batchyard.lifecycle.up import up
 from batchyard.model.cluster import Cluster
 from batchyard.model.errors import InputError, exiting_under_pyinfra
 from batchyard.progress import Progress
-from batchyard.tasks import Once
+from batchyard.tasks import Once, Task
 
 _sessions: WeakKeyDictionary[State, dict[int, "Session"]] = WeakKeyDictionary()
 
@@ -44,6 +46,7 @@ class Session:
     def __init__(self, state: State, cluster: Cluster) -> None:
         self._state = state
         self._once = Once()
+        self._connected = count()
         self._outcome: Outcome | None = None
         self.live = LiveCluster(cluster, _Log())
         self._hosts = [host for host in state.inventory if host.host_data.get("batchyard") is cluster]
@@ -58,10 +61,18 @@ class Session:
         if context and pyinfra.is_cli:
             context.call_on_close(self._finish)
             signal.signal(signal.SIGINT, _interrupted)
+            # pyinfra inspects the stack for each host, and `inspect` would search all modules for the deploy file.
+            inspect.modulesbyfile.update(dict.fromkeys(self._options.get("operations", ()), ""))
 
-    @cached_property
-    def runs_deploy(self) -> bool:
-        return self._options.get("operations", [""])[0] not in ("exec", "fact")
+    def connect(self, node: str) -> None:
+        """A deploy may be about to make the machine, and reports by itself one that does not answer."""
+        if self._options.get("operations", [""])[0] in ("exec", "fact"):
+            self.live.link(node).client()
+            return
+        with exiting_under_pyinfra():
+            running = self._once("look", lambda: self.live.observation) and self.live.state(node) == "running"
+        if running and next(self._connected) < AT_ONCE:
+            Task(lambda: self.live.link(node).client(patience=3))  # while pyinfra prepares
 
     @cached_property
     def _only(self) -> list[str] | None:

@@ -85,7 +85,7 @@ class Once:
 
 def blocking(call: Callable[P, R], *args: P.args, **kwargs: P.kwargs) -> R:
     """Make a call that blocks in C, such as libvirt's, without stopping other tasks."""
-    outcome = gevent.get_hub().threadpool.apply(_attempt, (lambda: call(*args, **kwargs),))
+    outcome: Callable[[], R] = gevent.get_hub().threadpool.apply(_attempt, (lambda: call(*args, **kwargs),))
     return outcome()
 
 

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from batchyard.model.errors import BatchyardError, InputError, listed
+from batchyard.startup import collect_garbage_rarely
 
 if TYPE_CHECKING:
     from batchyard.lifecycle.live import LiveCluster
@@ -42,6 +43,7 @@ def cooperate() -> None:
     """Let sockets and threads yield to each other, as pyinfra's own command does. Call it before importing them."""
     from gevent import monkey
 
+    collect_garbage_rarely()
     monkey.patch_all()
 
 

@@ -49,9 +49,12 @@ def init(
         print(f"wrote {folder / path}")
     if not keys:
         print("You have no SSH key in ~/.ssh. The labs need none; for any other site, put a public key in keys/.")
-    print(
-        f"Next:\n  cd {shlex.quote(str(folder))}\n  batchyard doctor --fix\n  pyinfra inventories/{name}.py deploys/cluster.py"
-    )
+    steps = [
+        shlex.join(["cd", str(folder)]),
+        "batchyard doctor --fix",
+        f"pyinfra inventories/{name}.py deploys/cluster.py",
+    ]
+    print("Next:", *steps, sep="\n  ")
 
 
 def doctor(

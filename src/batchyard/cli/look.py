@@ -130,13 +130,12 @@ def open_page(
 ) -> None:
     """Tunnel Ganglia's page to loopback, until Ctrl-C."""
     with cluster(inventory) as live:
-        from batchyard.model.checks import Page
+        from batchyard.lifecycle.access import pages
         from batchyard.ssh.tunnel import Tunnel
 
-        pages = [(node, page) for node in live.topology.nodes for page in live.wanted(node).checks_of(Page)]
-        if not pages:
+        if not (served := pages(live)):
             raise InputError(f'{live.name} serves no page; give its head the role "ganglia_collector"')
-        node, page = pages[0]
+        node, page = served[0]
         with Tunnel(live.link(node), page.port, port) as tunnel:
             print(url := f"http://127.0.0.1:{tunnel.port}{page.path}", flush=True)
             print(f"{page.name} is at that address until you press Ctrl-C.", file=sys.stderr)

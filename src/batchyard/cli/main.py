@@ -1,6 +1,7 @@
 """The `batchyard` command. Each command imports what it needs when it runs, so that `--help` is quick."""
 
 import sys
+from collections.abc import Callable
 from typing import Annotated
 
 import typer
@@ -14,16 +15,23 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (host.init, host.doctor, start.plan, start.up, start.verify, start.down, look.status, look.search):
-    app.command()(command)
-for name, other in {
+_COMMANDS: dict[str, Callable[..., None]] = {
+    "init": host.init,
+    "doctor": host.doctor,
+    "plan": start.plan,
+    "up": start.up,
+    "verify": start.verify,
+    "down": start.down,
+    "status": look.status,
+    "search": look.search,
     "ssh": look.ssh,
     "exec": look.execute,
     "ssh-config": look.ssh_config,
     "console": look.console,
     "open": look.open_page,
-}.items():
-    app.command(name)(other)
+}
+for name, command in _COMMANDS.items():
+    app.command(name)(command)
 app.add_typer(image.app, name="image")
 
 

@@ -19,8 +19,8 @@ from batchyard.ssh.link import Link, line
 CHANGE_SECONDS = 3600
 _SCRIPT = files(__package__).joinpath("change.sh").read_text()
 _UNPACK = (
-    'folder=/var/lib/batchyard/change.$$ && install -dm700 ${folder%/*} $folder && '
-    'tar -xmpf - -C $folder && exec sh $folder/change $folder'
+    "folder=/var/lib/batchyard/change.$$ && install -dm700 ${folder%/*} $folder && "
+    "tar -xmpf - -C $folder && exec sh $folder/change $folder"
 )
 _UNIT_FOLDERS = ("/etc/systemd/system/", "/usr/lib/systemd/system/", "/lib/systemd/system/")
 
@@ -125,6 +125,8 @@ class Script:
 
     def _needs_reload(self, change: Change) -> bool:
         """A reload costs seconds under emulation, and systemd reads the file of a unit new to it without one."""
+        if change.action == "restart":  # an earlier run may have written the unit's file and died
+            return any(key.partition(" ")[2].startswith(_UNIT_FOLDERS) for key in self._wanted.watches[change.resource])
         if change.kind not in ("file", "link") or not change.name.startswith(_UNIT_FOLDERS):
             return False
         known = self._seen.services.get(change.name.rpartition("/")[2].removesuffix(".service"))

@@ -98,6 +98,16 @@ def compare(wanted: Wanted, seen: Seen, ledger: Ledger, phases: Collection[Phase
     return changes
 
 
+def harmless(changes: Collection[Change], wanted: Wanted) -> list[Change]:
+    """The changes that a node with running jobs can take while the others wait for its drain."""
+    waiting = {change.resource for change in changes if change.disruptive or change.action == "stop"}
+    waiting |= {watched for key in waiting for watched in wanted.watches.get(key, ())}
+    if any(change.action == "stop" for change in changes):  # a service that still runs keeps its files
+        revoking = ("user ", "file /etc/ssh/")
+        waiting |= {c.resource for c in changes if c.action == "remove" and not c.resource.startswith(revoking)}
+    return [change for change in changes if change.resource not in waiting]
+
+
 def _removals(wanted: Wanted, seen: Seen) -> Iterator[Change]:
     for key, note in reversed(list(seen.manifest.items())):
         kind, _, name = key.partition(" ")

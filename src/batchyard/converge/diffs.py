@@ -33,7 +33,7 @@ def with_diffs(changes: Sequence[Change], link: Link, wanted: Wanted, seen: Seen
         small = line("find", *standing, "-maxdepth", 0, "-type", "f", "-size", f"-{MOST_BYTES}c", "-print0")
         reply = link.run("exec sh", f"{small} | tar -cPf - --hard-dereference --null -T -".encode())
         with tarfile.open(fileobj=io.BytesIO(reply.out)) as tar:
-            old |= {member.name: file.read() for member in tar if (file := tar.extractfile(member))}
+            old |= {member.name: data.read() for member in tar if (data := tar.extractfile(member))}
     return [
         replace(change, diff=ledger.redact(_diff(old[change.name], shown[change.resource].data)))
         if change.resource in shown and change.name in old

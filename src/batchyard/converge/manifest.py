@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 from batchyard.model.errors import BatchyardError
 from batchyard.model.resources import Directory, File, Package, Resource, Service
@@ -29,7 +30,7 @@ def write_manifest(manifest: Manifest) -> bytes:
 
 def read_manifest(text: str, node: str) -> Manifest:
     try:
-        stored = json.loads(text) if text.strip() else {"format": FORMAT, "owned": {}}
+        stored: dict[str, Any] = json.loads(text) if text.strip() else {"format": FORMAT, "owned": {}}
         if stored["format"] != FORMAT:
             raise BatchyardError(f"{node} was configured by a newer batchyard (manifest format {stored['format']})")
         return dict(stored["owned"])

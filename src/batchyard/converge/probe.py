@@ -77,10 +77,13 @@ def parse(text: str, wanted: Wanted, node: str) -> Seen:
     if (system := section("system").strip()) != wanted.system.name:
         raise BatchyardError(f"{node} runs {system}, but its image is declared as {wanted.system.name}")
     fields = section("entries").split("\0")
-    units = [dict(row.split("=", 1) for row in block.split()) for block in section("services", "\n").split("\n\n")]
-    linked = {unit.removesuffix(".service") for unit in section("enabled").split()}
-    accounts = [row.split(":") for row in section("passwd").splitlines()]
-    groups = [row.split(":") for row in section("group").splitlines()]
+    units = [
+        dict(row.split("=", 1) for row in block.split())
+        for block in section("services", "\n").split("\n\n")
+        if block.strip()
+    ]
+    linked = set(section("enabled").split())  # systemd calls a unit disabled until its next reload
+    accounts = [row.split(":") for row in section("accounts").splitlines()]
     return Seen(
         manifest=read_manifest(section("manifest"), node),
         stamps=frozenset(section("stamps").split()),
@@ -101,6 +104,6 @@ def parse(text: str, wanted: Wanted, node: str) -> Seen:
             for service, unit in zip(wanted.of(Service), units, strict=False)
         },
         users={row[0]: (int(row[2]), row[6]) for row in accounts if len(row) == 7 and row[2].isdigit()},
-        groups={row[0]: int(row[2]) for row in groups if len(row) == 4 and row[2].isdigit()},
+        groups={row[0]: int(row[2]) for row in accounts if len(row) == 4 and row[2].isdigit()},
         unmet=frozenset(title.removeprefix("unmet ") for title in parts if title.startswith("unmet ")),
     )

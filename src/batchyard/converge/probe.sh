@@ -6,14 +6,11 @@ state=/var/lib/batchyard
 
 section() { printf '\036%s\n' "$1"; }
 
-show() {
-    while IFS= read -r line; do printf '%s\n' "$line"; done <"$1"
-}
-
 basics() {
     section system
     # shellcheck disable=SC1091
-    (. /etc/os-release && echo "$ID-${VERSION_ID%%.*}")
+    . /etc/os-release
+    echo "$ID-${VERSION_ID%%.*}"
     section manifest
     [ ! -e $state/manifest ] || cat $state/manifest
     section stamps
@@ -40,19 +37,39 @@ packages_debian() {
     dpkg-query -W -f '${db:Status-Status} ${Package}\n' "$@" 2>/dev/null || [ $? = 1 ]
 }
 
+# `show` is slow, so it is kept for when some unit is not both linked into a target and active.
 services() {
-    section services
-    systemctl show -p ActiveState -p UnitFileState -p NeedDaemonReload -- "$@"
-    # systemd remembers a unit as disabled until its next reload, which costs seconds.
     section enabled
-    for link in /etc/systemd/system/*.wants/*; do echo "${link##*/}"; done
+    linked=yes
+    for unit; do
+        for link in /etc/systemd/system/*.wants/"$unit" /etc/systemd/system/*.wants/"$unit".service ""; do
+            [ ! -L "$link" ] || break
+        done
+        if [ -e "$link" ]; then echo "$unit"; else linked=; fi
+    done
+    section services
+    if [ -n "$linked" ] && all_active "$@"; then
+        for unit; do printf 'ActiveState=active\nUnitFileState=enabled\nNeedDaemonReload=no\n\n'; done
+    else
+        systemctl show -p ActiveState -p UnitFileState -p NeedDaemonReload -- "$@"
+    fi
+}
+
+all_active() {
+    wanted=$#
+    for unit; do
+        shift
+        case $unit in *.mount | *.socket | *.timer) set -- "$@" "$unit" ;; *) set -- "$@" "$unit.service" ;; esac
+    done
+    systemctl list-units --plain --no-legend --all -- "$@" | {
+        while read -r _ load active _; do [ "$load $active" != "loaded active" ] || wanted=$((wanted - 1)); done
+        [ "$wanted" = 0 ]
+    }
 }
 
 accounts() {
-    section passwd
-    show /etc/passwd
-    section group
-    show /etc/group
+    section accounts
+    cat /etc/passwd /etc/group
 }
 
 guard() {

@@ -72,7 +72,7 @@ def serve(client: paramiko.Channel | socket.socket, password: str, mirrors: Coll
     with client, suppress(OSError, EOFError, ValueError, http.client.HTTPException):
         stream = client.makefile("rb")
         if not (first := _read(stream)):
-            return None
+            return
         url, host = first.url, first.url.hostname
         if not secrets.compare_digest(first.headers.get(_LOGIN, "").encode(), basic("node", password).encode()):
             answer("407 A password is needed")
@@ -84,7 +84,9 @@ def serve(client: paramiko.Channel | socket.socket, password: str, mirrors: Coll
         proxy = urlsplit(through) if through else None
         hop = proxy or url
         try:
-            server = socket.create_connection((hop.hostname, hop.port or (443 if hop.scheme == "https" else 80)), _SECONDS)
+            server = socket.create_connection(
+                (hop.hostname, hop.port or (443 if hop.scheme == "https" else 80)), _SECONDS
+            )
         except OSError as error:
             answer(f"502 The controller cannot reach {hop.hostname}: {error}")
             return

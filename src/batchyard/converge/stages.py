@@ -61,8 +61,13 @@ def configure(
     changes: Sequence[Change],
     phases: Collection[Phase] = PHASES,
     peers: Peers | None = None,
+    *,
+    complete: bool = False,
 ) -> None:
-    """Make the changes in one script, which is cut only where a recipe's server is not ready yet."""
+    """Make the changes in one script, which is cut only where a recipe's server is not ready yet.
+
+    `complete` says that no removal was left out, so the manifest can drop what is no longer declared.
+    """
     owned = manifest_of(resource for resource in wanted.resources.values() if resource.phase in phases)
     finished = peers.finished if peers else lambda _: None
     script = Script(wanted, seen, ledger)
@@ -77,6 +82,6 @@ def configure(
             script.send(target.link, finished, last=False)
             peers.wait_for(needs)
         script.activate(changes, recipe)
-    if len(phases) == len(PHASES):
+    if complete:
         script.settle(owned)
     script.send(target.link, finished)

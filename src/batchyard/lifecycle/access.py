@@ -5,6 +5,7 @@ from pathlib import Path
 
 from batchyard import folders
 from batchyard.lifecycle.live import LiveCluster
+from batchyard.model.checks import Page
 
 
 def _write(file: Path, text: str) -> Path:
@@ -43,3 +44,7 @@ def ssh_config(live: LiveCluster) -> str:
 
 def ssh_config_file(live: LiveCluster) -> Path:
     return _write(live.own_file("ssh_config"), ssh_config(live))
+
+
+def pages(live: LiveCluster) -> list[tuple[str, Page]]:
+    return [(node, page) for node in live.topology.nodes for page in live.wanted(node).checks_of(Page)]

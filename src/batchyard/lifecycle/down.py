@@ -10,6 +10,7 @@ from batchyard.lifecycle.live import LiveCluster
 from batchyard.lifecycle.plan import AT_ONCE
 from batchyard.lifecycle.up import Confirm, refuse
 from batchyard.model.errors import BatchyardError, listed
+from batchyard.model.layout import in_natural_order
 from batchyard.providers.boot import has_panicked
 from batchyard.tasks import each, polls
 
@@ -19,10 +20,11 @@ _NOW = "Wait for them, or interrupt them with: batchyard down --now"
 
 def down(live: LiveCluster, *, confirm: Confirm = refuse, now: bool = False, delete_data: bool = False) -> list[str]:
     """Gives the nodes that were destroyed. Running jobs stop it, unless `now`."""
+    live.look()
     if not live.observation.record:
         return []
     with live.changing():
-        record, nodes = live.observation.record, sorted(live.observation.machines)
+        record, nodes = live.observation.record, in_natural_order(live.observation.machines)
         if not record or not (nodes or record.disks or delete_data):
             return []
         losses = [f"the machines {listed(nodes)}"] if nodes else []
@@ -34,9 +36,9 @@ def down(live: LiveCluster, *, confirm: Confirm = refuse, now: bool = False, del
         machines.remove(live, [node for node in nodes if node != record.head])
         with suppress(BatchyardError):
             # After the machines are gone, so that no job runs twice at once.
-            for reason in set(reasons.values()) if (batch := live.batch() if reasons else None) else ():
-                assert batch
-                batch.write_off([node for node in reasons if reasons[node] == reason], reason)
+            if reasons and (batch := live.batch()):
+                for reason in set(reasons.values()):
+                    batch.write_off([node for node in reasons if reasons[node] == reason], reason)
         machines.remove(live, [node for node in nodes if node == record.head])
         live.provider.release(delete_data=delete_data)
         live.look()

@@ -81,7 +81,7 @@ class LiveCluster:
     @property
     def surplus(self) -> list[str]:
         """Machines that the inventory no longer declares."""
-        return sorted(node for node in self.observation.machines if node not in self.blueprint.slots)
+        return layout.in_natural_order(node for node in self.observation.machines if node not in self.blueprint.slots)
 
     def wanted_record(self) -> Record:
         """The cluster's record once every member has an address."""

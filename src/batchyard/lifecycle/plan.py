@@ -32,6 +32,7 @@ def expected_ledger(live: LiveCluster) -> Ledger | None:
 
 
 def plan(live: LiveCluster, only: Collection[str] | None = None, *, diffs: bool = False) -> Outcome:
+    live.look()
     decision = decide(live, only)
     outcome = Outcome(notes=list(decision.notes))
     blank = ledger_gaps(live, Ledger())

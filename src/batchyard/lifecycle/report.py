@@ -9,10 +9,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from batchyard.converge.compare import Change
+from batchyard.lifecycle.access import pages
 from batchyard.lifecycle.live import LiveCluster
 from batchyard.lifecycle.outcome import MACHINE, Outcome
 from batchyard.lifecycle.waiting import WaitedInVainError
-from batchyard.model.checks import Page
 from batchyard.model.errors import BatchyardError, listed
 from batchyard.model.resources import User
 from batchyard.model.schema import shown_path
@@ -22,7 +22,7 @@ _MARKS = {"create": "+", "install": "+", "remove": "-", "stop": "-", "destroy": 
 
 
 def counted(number: int, noun: str) -> str:
-    return f"{number} {noun.removesuffix('y') + 'ies' if noun.endswith('y') and number != 1 else noun + 's' * (number != 1)}"
+    return f"1 {noun}" if number == 1 else f"{number} {noun[:-1] + 'ie' if noun.endswith('y') else noun}s"
 
 
 def change_lines(outcome: Outcome) -> Iterator[str]:
@@ -91,8 +91,8 @@ def summary_lines(live: LiveCluster, outcome: Outcome) -> Iterator[str]:
     steps = {"status": "see the nodes", f"ssh {live.head}": "log in as root"}
     if users and live.blueprint.batch_system:
         steps[f"ssh {live.head} --user {users[0]}"] = "log in to submit jobs"
-    for node in live.topology.nodes:
-        steps |= {"open": f"see {page.name}" for page in live.wanted(node).checks_of(Page)}
+    if served := pages(live):
+        steps["open"] = f"see {served[0][1].name}"
     steps["down"] = "remove the machines, keep the data"
     yield "Next:"
     yield from (f"  {command_prefix(live)} {step:<{max(map(len, steps))}}  # {why}" for step, why in steps.items())

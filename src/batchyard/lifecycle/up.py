@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Sequence
 
 from batchyard.converge import ledger as ledgers
 from batchyard.converge import stages
-from batchyard.converge.compare import Change, compare
+from batchyard.converge.compare import Change, compare, harmless
 from batchyard.converge.diffs import with_diffs
 from batchyard.converge.ledger import Ledger
 from batchyard.converge.probe import Seen, probe
@@ -16,7 +16,7 @@ from batchyard.lifecycle.drain import drain
 from batchyard.lifecycle.live import LiveCluster
 from batchyard.lifecycle.outcome import Outcome
 from batchyard.lifecycle.plan import AT_ONCE, expected_ledger, ledger_gaps
-from batchyard.lifecycle.waiting import Board, Place
+from batchyard.lifecycle.waiting import Board, Place, WaitedInVainError
 from batchyard.model.errors import BatchyardError, InputError, listed
 from batchyard.model.resources import PHASES, Phase
 from batchyard.model.view import DATA
@@ -40,7 +40,7 @@ def up(
     diffs: bool = False,
     at_once: int = AT_ONCE,
 ) -> Outcome:
-    """A node's failure is in the outcome, and stops no other. `confirm` raises to keep machines from being destroyed."""
+    """A node's failure is in the outcome, and stops no other. `confirm` raises to save machines from destruction."""
     decide(live, only)
     ledger_gaps(live, Ledger())
     with live.changing():
@@ -127,11 +127,15 @@ class _Run:
         ledger = self._open_ledger() if node == live.head else self._await_ledger()
         phases: Collection[Phase] = PHASES if whole else ["join"]
         changes = compare(wanted, seen, ledger, phases)
+        still_busy = self._protect_jobs(node, changes)
+        if still_busy:
+            changes = harmless(changes, wanted)
         if changes:
-            self._protect_jobs(node, changes)
             announce(changes, seen)
         place = Place(self._board, node)
-        stages.configure(target, wanted, seen, ledger, changes, phases, place)
+        stages.configure(target, wanted, seen, ledger, changes, phases, place, complete=whole and not still_busy)
+        if still_busy:
+            raise still_busy
         if whole and (deploys := live.blueprint.slots[node].deploys):
             place.wait_for(frozenset[Need]().union(*wanted.needs.values()))
             self.outcome.changes[node] += run_deploys(target, live.blueprint.folder, deploys, execute=True)
@@ -154,20 +158,21 @@ class _Run:
     def _await_head(self, node: str) -> None:
         Place(self._board, node).wait_for([Need(self._live.head, None)])
 
-    def _protect_jobs(self, node: str, changes: Sequence[Change]) -> None:
-        live = self._live
-        if node in self._decision.create or not (live.blueprint.batch_system):
-            return
+    def _protect_jobs(self, node: str, changes: Sequence[Change]) -> BatchyardError | None:
+        """Drain the node if a change would disturb its jobs. Gives the error if that must wait."""
+        live, is_worker = self._live, self._live.blueprint.slots[node].is_worker
         if node == live.head:
             self._hold_jobs_of(
                 [change.name for change in changes if (change.kind, change.action) == ("user", "remove")]
             )
-        is_worker = live.blueprint.slots[node].is_worker
-        was_worker = self.ledger is not None and node in self.ledger.proven
         disturbing = [change for change in changes if change.disruptive or (change.action == "stop" and not is_worker)]
-        if disturbing and was_worker:
+        if not (disturbing and (is_worker or (self.ledger and node in self.ledger.proven))):
+            return None
+        try:
             self._await_head(node)
-            drain(live, node, f"{disturbing[0].action} {disturbing[0].name}")
+            return drain(live, [node], f"{disturbing[0].action} {disturbing[0].name}").get(node)
+        except BatchyardError as error:
+            return error
 
     def _hold_jobs_of(self, users: Collection[str]) -> None:
         """A removed user's queued jobs must not start, and must not be lost either."""
@@ -182,19 +187,15 @@ class _Run:
             self.outcome.notes.append(f"The queued jobs of {listed(users)} are on hold: {listed(held)}.")
 
     def remove_surplus(self) -> None:
-        live, emptied = self._live, []
-
-        def empty(node: str) -> None:
-            with self.outcome.catching(node):
-                self._await_head(node)
-                drain(live, node, "destroy it")
-                emptied.append(node)
-
-        each(self._decision.remove, empty, AT_ONCE)
-        if emptied:
-            with self.outcome.catching(*emptied):
+        live, nodes = self._live, self._decision.remove
+        with self.outcome.catching(*nodes):
+            if nodes and live.head in self.outcome.failures:
+                raise WaitedInVainError(live.head)
+            self.outcome.failures |= drain(live, nodes, "destroy it")
+            if emptied := [node for node in nodes if node not in self.outcome.failures]:
                 live.provider.open(live.progress)
                 machines.remove(live, emptied)
                 for node in emptied:
                     self.outcome.changes[node] += filter(None, [self._decision.machine_change(node)])
                 live.look()
+                live.provider.claim(live.wanted_record(), [])

@@ -41,7 +41,7 @@ class _Backend(BaseBackend):
         return self.result(reply.status, full.encode(), reply.out, reply.err)
 
 
-def testinfra_host(live: LiveCluster, node: str) -> Host:
+def host_of(live: LiveCluster, node: str) -> Host:
     """A node as testinfra's `host`, for checks of one's own."""
     host = Host(backend := _Backend(live.link(node)))
     backend.set_host(host)
@@ -70,7 +70,7 @@ def verify(live: LiveCluster) -> list[Verdict]:
 
 
 def _node(live: LiveCluster, node: str) -> list[Verdict]:
-    host, wanted = testinfra_host(live, node), live.wanted(node)
+    host, wanted = host_of(live, node), live.wanted(node)
 
     def verdict(name: str, fault: Callable[[], str]) -> Verdict:
         try:
@@ -128,6 +128,6 @@ def _jobs(live: LiveCluster, reachable: list[str]) -> list[Verdict]:
 def _daemons_run(live: LiveCluster, node: str) -> bool:
     """The scheduler takes minutes to notice a dead daemon, and a job sent there would mark the worker as down."""
     wanted, recipes = live.wanted(node), live.blueprint.slots[node].recipes
-    host = testinfra_host(live, node)
+    host = host_of(live, node)
     daemons = [service for service in wanted.of(Service) if recipes[wanted.recipe_of[service.key]].batch_worker]
     return all(host.service(daemon.name).is_running for daemon in daemons)

@@ -96,8 +96,9 @@ class Cluster(Declaration):
             for name in names:
                 if name not in pools:
                     raise InputError(f"{_caller(1).at()}: {unknown('pool', name, pools)}")
+        # One entry for a whole pool: pyinfra scans all installed packages again for each entry.
         return [
-            [(f"@batchyard/{node}", {"batchyard": self, "pool": name}) for node in pools[name].slots]
+            [(f"@batchyard/{name}/{pools[name].count[1]}", {"batchyard": self, "pool": name})]
             for name in names or pools
         ]
 

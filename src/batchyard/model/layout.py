@@ -23,6 +23,11 @@ def members(pools: Iterable[Pool], existing: Collection[str]) -> list[str]:
     return names
 
 
+def in_natural_order(nodes: Iterable[str]) -> list[str]:
+    """`worker-2` before `worker-10`."""
+    return sorted(nodes, key=lambda node: (node.rpartition("-")[0], len(node), node))
+
+
 def capacity(subnet: IPv4Network) -> int:
     return max(subnet.num_addresses - _RESERVED, 0)
 

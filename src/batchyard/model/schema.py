@@ -89,7 +89,7 @@ def parse_size(value: object) -> int:
     found = re.fullmatch(r"\s*(\d{1,9}(?:\.\d+)?)\s*([MGT])(?:i?B|i)?\s*", str(value), re.IGNORECASE)
     if not found or not (mebibytes := round(float(found[1]) * 1024 ** "MGT".index(found[2].upper()))):
         raise ValueError(f'{value!r:.60} is not a size with a unit, such as "512M" or "4G"')
-    return mebibytes * MIB
+    return int(mebibytes) * MIB
 
 
 def shown_size(size: int) -> str:

@@ -50,8 +50,8 @@ def run_python(file: Path) -> dict[str, Any]:
         return runpy.run_path(str(file))
 
 
-def read_inventory(file: Path) -> Cluster:
-    if not file.is_file():
+def read_inventory(path: Path | str) -> Cluster:
+    if not (file := Path(path)).is_file():
         raise InputError(f"there is no inventory {file}")
     found = {id(value): value for value in run_python(file.absolute()).values() if isinstance(value, Cluster)}
     if len(found) != 1:

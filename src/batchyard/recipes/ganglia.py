@@ -10,7 +10,15 @@ from batchyard.model.view import DATA, NodeView
 GMETAD_PORT = 8652
 _REPAIR = "/usr/local/sbin/repair-ganglia-web"
 # A host that is listed but has been silent for three heartbeats does not count.
-_HEARD = """bash -c 'exec grep "^<HOST " </dev/tcp/127.0.0.1/{port}' | sed -nE 's/^<HOST NAME="([^"]*)".* TN="[1-5]?[0-9]".*/\\1/p'"""
+_HEARD = (
+    """bash -c 'exec grep "^<HOST " </dev/tcp/127.0.0.1/{port}' | """
+    r"""sed -nE 's/^<HOST NAME="([^"]*)".* TN="[1-5]?[0-9]".*/\1/p'"""
+)
+# A page that crashes halfway still answers 200, so look for its end.
+_WHOLE = (
+    r"""bash -c 'exec 3<>/dev/tcp/127.0.0.1/{page.port}; printf "GET {page.path} HTTP/1.0\r\n\r\n" >&3; """
+    """grep -i "</html>" <&3'"""
+)
 
 
 class Settings(Attributes):
@@ -77,7 +85,6 @@ def web(node: NodeView, settings: Settings) -> Yields:
     yield Template("/etc/ganglia-webfrontend/conf.php", "ganglia/conf.php.j2", history=_history(node))
     yield Service(debian="apache2", restart_on=[ports, site, enabled])
     yield Listening(settings.web_port)
-    yield Page("Ganglia", settings.web_port, f"/ganglia/?c={node.cluster.name}")
-    # A page that crashes halfway still answers 200, so look for its end.
-    fetch = f"exec 3<>/dev/tcp/127.0.0.1/{settings.web_port}; printf 'GET /ganglia/?c={node.cluster.name} HTTP/1.0\\r\\n\\r\\n' >&3"
-    yield Succeeds("Ganglia's page is whole", f"""bash -c "{fetch}; grep -i '</html>' <&3" """)
+    page = Page("Ganglia", settings.web_port, f"/ganglia/?c={node.cluster.name}")
+    yield page
+    yield Succeeds("Ganglia's page is whole", _WHOLE.format(page=page))

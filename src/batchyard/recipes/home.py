@@ -16,7 +16,13 @@ def home(node: NodeView, settings: Attributes) -> Yields:
         raise InputError(f'{head.name} keeps the homes, so it needs the role "users" too')
     node.cluster.wait_for(head, "home")
     yield Package(debian="nfs-kernel-server" if node.is_head else "nfs-common", el="nfs-utils")
-    for unit in ("rpcbind.service", "rpcbind.socket", "rpc-statd.service", "rpc-statd-notify.service", "nfs-idmapd.service"):
+    for unit in (
+        "rpcbind.service",
+        "rpcbind.socket",
+        "rpc-statd.service",
+        "rpc-statd-notify.service",
+        "nfs-idmapd.service",
+    ):
         yield Link(f"/etc/systemd/system/{unit}", "/dev/null", phase="install")  # NFS 4 with numeric ids needs none
     if node.is_head:
         yield from _serve(node)

@@ -61,7 +61,7 @@ class Login:
         for file in [self.file] if self.file else sorted(Path.home().glob(".ssh/id_*")):
             try:
                 key = paramiko.PKey.from_path(file)
-            except (OSError, ValueError, TypeError, paramiko.SSHException, paramiko.UnknownKeyType):
+            except (OSError, ValueError, TypeError, paramiko.SSHException, paramiko.pkey.UnknownKeyType):
                 continue  # not a private key, or one with a passphrase, which the agent may hold
             if self._accepts(key):
                 return key

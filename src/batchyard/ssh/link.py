@@ -55,6 +55,7 @@ class Link:
         self._signer = signer
         self._client: paramiko.SSHClient | None = None
         self._connecting = Semaphore()
+        self._sessions = Semaphore(8)  # sshd refuses more than ten at once, and a closed one lingers
 
     def client(self, patience: float = 10) -> paramiko.SSHClient:
         """The connection, made now if there is none."""
@@ -114,6 +115,7 @@ class Link:
         transport = self.transport()
         try:
             with (
+                self._sessions,
                 deadline(seconds, UnreachableError(f"{self.name} did not finish a command in {seconds} s")),
                 transport.open_session() as channel,
             ):

@@ -1,0 +1,52 @@
+PYTHON ?= python3
+INVENTORY ?= inventories/sclab.py
+BIN := .venv/bin
+SHELL_FILES := .ci/run $(shell find src templates tests -name '*.sh' -o -name '*.sh.j2')
+
+.PHONY: up down install install-dev lint test test-all bench docs
+
+up: install
+	$(BIN)/pyinfra $(INVENTORY) deploys/cluster.py -y
+
+down: install
+	$(BIN)/batchyard -i $(INVENTORY) down
+
+# `doctor` holds the list of what the host needs. Only Python's own venv module must come before it.
+install: .venv/installed
+	$(BIN)/batchyard doctor --fix
+
+.venv/installed: pyproject.toml
+	@$(PYTHON) -c 'import ensurepip' 2>/dev/null || { \
+	    sudo=$$([ "$$(id -u)" = 0 ] || echo sudo); echo "Installing$${sudo:+ with sudo}: python3-venv"; \
+	    $$sudo apt-get -qq update; $$sudo apt-get -qq install --yes --no-install-recommends python3-venv; }
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --editable .
+	@# pyinfra writes no bytecode, and would compile batchyard at every start.
+	$(BIN)/python -m compileall -q src
+	@touch $@
+
+install-dev: install .venv/installed-dev
+	$(BIN)/batchyard doctor --fix --for tests
+
+.venv/installed-dev: .venv/installed
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	@touch $@
+
+lint: install-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	shellcheck $(SHELL_FILES)
+
+test: lint
+	$(BIN)/pytest -m 'not long'
+
+test-all: lint
+	$(BIN)/pytest
+
+bench: install
+	$(BIN)/python bench/run.py
+
+docs: install
+	$(BIN)/python docs/generate.py
