@@ -35,8 +35,12 @@ def change_lines(outcome: Outcome) -> Iterator[str]:
         yield from lines
 
 
+def _is_made(change: Change) -> bool:
+    return (change.resource, change.action) == (MACHINE, "create")
+
+
 def _lines(changes: list[Change]) -> Iterator[str]:
-    if (changes[0].resource, changes[0].action) == (MACHINE, "create"):
+    if _is_made(changes[0]):
         yield f"  + create machine ({changes[0].reason})"
         kinds = Counter(change.kind for change in changes[1:] if change.kind != "service")
         if kinds:
@@ -85,7 +89,7 @@ def summary_lines(live: LiveCluster, outcome: Outcome) -> Iterator[str]:
         return
     ran = f", and a job ran on {listed(outcome.proven, 4)}" if outcome.proven else ""
     yield f"{live.name} is ready: {counted(len(outcome.changed), 'node')} changed{ran} ({seconds})."
-    if not any(change.resource == MACHINE for changes in outcome.changes.values() for change in changes):
+    if not any(_is_made(change) for changes in outcome.changes.values() for change in changes):
         return
     users = [user.name for user in live.wanted(live.head).of(User) if user.name != PROOF_USER]
     steps = {"status": "see the nodes", f"ssh {live.head}": "log in as root"}

@@ -41,7 +41,7 @@ class _Backend(BaseBackend):
         return self.result(reply.status, full.encode(), reply.out, reply.err)
 
 
-def host_of(live: LiveCluster, node: str) -> Host:
+def host_of(live: LiveCluster, node: str) -> Any:
     """A node as testinfra's `host`, for checks of one's own."""
     host = Host(backend := _Backend(live.link(node)))
     backend.set_host(host)

@@ -1,0 +1,158 @@
+"""The shipped inventory on real VMs, from nothing to nothing. The tests are steps, and run in order."""
+
+import re
+import subprocess
+import urllib.request
+from pathlib import Path
+
+import pytest
+
+from yard import BIN, REPOSITORY, eventually
+
+NODES = ["head-1", "worker-1", "worker-2"]
+TORQUE_SCRIPT = """#!/bin/bash
+#PBS -N analysis
+#PBS -l nodes=2:ppn=1,walltime=00:05:00
+#PBS -j oe
+cd "$PBS_O_WORKDIR"
+echo "$PBS_JOBID $(id -un) $PWD" $(sort "$PBS_NODEFILE") $(srun hostname | sort)
+"""
+
+
+@pytest.fixture(scope="module")
+def lab(shared_yard):
+    shared_yard.write(shared_yard.inventory, (REPOSITORY / "inventories/sclab.py").read_text())
+    return shared_yard
+
+
+def host_state():
+    links = subprocess.run(["ip", "-brief", "link"], capture_output=True, text=True).stdout
+    return links, [row for row in Path("/proc/mounts").read_text().splitlines() if "lab" in row or "libvirt" in row]
+
+
+@pytest.fixture(scope="module")
+def before():
+    return host_state()
+
+
+def test_looking_creates_nothing(lab, before):
+    assert "create machine" in lab.deploy("--dry").all
+    lab.deploy(stdin="no\n")
+    assert {node for node, _, resource in lab.changes() if resource == "machine"} == set(NODES)
+    assert set(lab.nodes("machine").values()) == {"absent"}
+    assert "head-1 is absent" in lab.pyinfra("exec", "--", "true", status=1).all
+    assert not lab.home.exists()
+
+
+def test_one_command_builds_a_proven_cluster(lab, before):
+    assert "a job ran on worker-1, worker-2" in lab.deploy("-y").all
+    assert sorted(lab.virsh("list", "--name").stdout.split()) == [f"sclab-{node}" for node in NODES]
+    assert lab.nodes("batch") == {"head-1": None, "worker-1": "idle", "worker-2": "idle"}
+    assert len(re.findall(r"UserId=batchyard.*COMPLETED", lab.on("head-1", "cat /srv/data/slurm/finished-jobs.log"))) == 2
+    assert host_state() == before
+
+
+def test_a_second_run_changes_nothing(lab):
+    starts = lab.starts()
+    assert "nothing differed on 3 nodes" in lab.deploy("-y").all
+    assert lab.starts() == starts
+
+
+def test_verify_passes(lab):
+    checks = lab.json("verify")["checks"]
+    assert all(check["ok"] for check in checks)
+    assert {"Ganglia lists each node", "worker-2: runs a user's job"} <= {check["name"] for check in checks}
+
+
+def test_a_torque_script_runs_through_qsub(lab):
+    job = lab.on("head-1", "mkdir work && cd work && cat >job.pbs && qsub job.pbs", user="alice", stdin=TORQUE_SCRIPT)
+    output = eventually(lambda: lab.on("head-1", f"cat /home/alice/work/analysis.o{job}", status=None))
+    assert output == f"{job} alice /home/alice/work worker-1 worker-2 worker-1 worker-2"
+
+
+def test_home_is_nfs_for_members_only_with_root_squashed(lab):
+    addresses = lab.nodes("address")
+    exports = lab.on("head-1", "cat /var/lib/nfs/etab").splitlines()
+    assert sorted(re.search(r"\t(\S+?)\(", row)[1] for row in exports) == [addresses["worker-1"], addresses["worker-2"]]
+    assert lab.on("worker-1", "findmnt -no FSTYPE /home; ls /home/alice 2>&1; ip route list default").splitlines() == [
+        "nfs4",
+        "ls: cannot open directory '/home/alice': Permission denied",
+    ]
+
+
+def test_only_the_documented_ports_are_open(lab):
+    def ports(node):
+        rows = [row.split() for row in lab.on(node, "ss -Htuln").splitlines()]
+        return {f"{row[4].rpartition(':')[2]}/{row[0]}" for row in rows if not row[4].startswith("127.")}
+
+    tcp = {f"{port}/tcp" for port in (22, 53, 2049, 6817, 8651, 8652)}
+    assert ports("head-1") == tcp | {"53/udp", "123/udp", "8649/udp"}
+    assert ports("worker-1") == {"22/tcp", "6818/tcp"}
+
+
+def test_workers_follow_the_heads_clock(lab):
+    head = lab.nodes("address")["head-1"]
+    eventually(lambda: f"^* {head}" in lab.on("worker-1", "chronyc -n sources"))
+
+
+def test_ganglia_draws_every_node(lab):
+    tunnel = lab.start(BIN / "batchyard", "open", stdout=subprocess.PIPE)
+    try:
+        url = tunnel.stdout.readline().strip()
+        assert url.startswith("http://127.0.0.1:")
+        fetch = urllib.request.build_opener(urllib.request.ProxyHandler({})).open
+        eventually(lambda: all(f"h={node}" in fetch(url).read().decode() for node in NODES))
+        for path in [*(f"graph.php?h={node}&m=load_one" for node in NODES), "stacked.php?m=load_one"]:
+            picture = fetch(url.replace("?", f"{path}&r=hour&")).read()
+            assert picture.startswith(b"\x89PNG") and len(picture) > 5000, path
+    finally:
+        tunnel.terminate()
+        tunnel.communicate()
+
+
+def test_no_secret_is_in_a_tag(lab):
+    munge = lab.on("worker-1", "cat /etc/munge/munge.key")
+    for domain in lab.virsh("list", "--all", "--name").stdout.split():
+        definition = lab.virsh("dumpxml", domain).stdout
+        assert "batchyard:" in definition
+        assert munge not in definition and "PRIVATE" not in definition
+
+
+def test_up_restores_a_deleted_and_a_stopped_worker(lab):
+    addresses = lab.nodes("address")
+    for words in (["destroy", "sclab-worker-1"], ["destroy", "sclab-worker-2"], ["undefine", "sclab-worker-2"]):
+        lab.virsh(*words)
+    assert lab.nodes("machine") == {"head-1": "running", "worker-1": "stopped", "worker-2": "absent"}
+    assert "a job ran on worker-1, worker-2" in lab.deploy("-y").all
+    assert lab.nodes("address") == addresses
+
+
+def test_down_leaves_only_the_data_even_after_a_vm_was_deleted_by_hand(lab, before):
+    sockets = lab.sockets
+    lab.virsh("destroy", "sclab-worker-1")
+    lab.virsh("undefine", "sclab-worker-1")
+    assert "Add -y" in lab.batchyard("down", status=2).stderr
+    lab.batchyard("down", "-y")
+    assert lab.lab_processes() == []
+    assert not sockets.exists()
+    assert host_state() == before
+    assert [file.name for file in (lab.home / "lab/storage").iterdir()] == ["sclab-head-1.volume.data.qcow2"]
+    assert set(lab.nodes("machine").values()) == {"absent"}
+
+
+def test_up_after_down_finds_home_as_it_was(lab):
+    lab.batchyard("up")
+    assert lab.on("worker-2", "cat work/job.pbs", user="alice") == TORQUE_SCRIPT.strip()
+
+
+def test_after_a_power_cut_the_lab_is_read_from_its_folder(lab):
+    lab.cut_power()
+    assert set(lab.nodes("machine").values()) == {"stopped"}
+    assert lab.lab_processes() == []
+
+
+def test_data_goes_only_when_the_cluster_is_named(lab):
+    lab.batchyard("down", "-y", "--delete-data", "other", status=2)
+    lab.batchyard("down", "-y", "--delete-data", "sclab")
+    assert list((lab.home / "lab/storage").iterdir()) == []
+    assert list(lab.home.glob("lab/libvirt/etc/qemu/**/*.xml")) == []

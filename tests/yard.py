@@ -1,0 +1,155 @@
+"""A project folder that tests drive as a user would: through the installed commands."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+import time
+from pathlib import Path
+from textwrap import dedent
+
+import testinfra
+
+from batchyard.ssh.keys import KeyPair
+
+REPOSITORY = Path(__file__).resolve().parent.parent
+BIN = Path(sys.executable).parent
+ROOT = [] if os.geteuid() == 0 else ["sudo"]
+HEAD = 'Pool("head", roles=["slurm_server", "ganglia_collector"])'
+WORKERS = 'Pool("worker", roles=["slurm_worker", "ganglia_agent"], count=2)'
+
+
+def eventually(condition, seconds=60):
+    end = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < end, f"still false after {seconds} s"
+        time.sleep(0.3)
+    return result
+
+
+def examples(page):
+    """The files that a page of the docs shows, by their paths."""
+    text = (REPOSITORY / "docs" / page).read_text()
+    return dict(re.findall(r"<!-- file: (\S+) -->\n```\w*\n(.*?)```", text, re.DOTALL))
+
+
+class Yard:
+    def __init__(self, base):
+        # Spaces, a comma and a colon, which shell and mount options would trip over.
+        self.folder, self.home = base / "my project", base / "home of, a:lab"
+        self.inventory = "inventories/demo.py"
+        self.environment = {"BATCHYARD_HOME": str(self.home)}
+        self.write("deploys/cluster.py", (REPOSITORY / "deploys/cluster.py").read_text())
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        records = [("containers", file.parent.name) for file in self.home.glob("lab/containers/[!_]*/record.json")]
+        records += [("lab", file.stem.split(".")[1]) for file in self.home.glob("lab/libvirt/etc/qemu/batchyard.*")]
+        shutil.rmtree(self.folder)
+        for site, name in records:
+            self.declare('Pool("any")', site=site, name=name)
+            self.batchyard("down", "--now", "-y", "--delete-data", name)
+        assert self.lab_processes() == []
+        shutil.rmtree(self.home, ignore_errors=True)
+
+    def write(self, path, text):
+        file = self.folder / path
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_bytes(text if isinstance(text, bytes) else dedent(text).lstrip("\n").encode())
+        return file
+
+    def declare(self, *pools, site="containers", name="demo", **attributes):
+        pools = pools or (HEAD, WORKERS)
+        names = re.findall(r'Pool\("(\w+)"', " ".join(pools))
+        rows = ["from batchyard import Cluster, Pool", f"cluster = Cluster(name={name!r}, site={site!r}, pools=["]
+        rows += [*(f"    {pool}," for pool in pools), f"], attributes={attributes!r})"]
+        self.write(self.inventory, "\n".join([*rows, f"{', '.join(names)}, = cluster.groups()", ""]))
+
+    def key(self, name):
+        """The file of a new private key, and its public half."""
+        pair = KeyPair.generate()
+        file = self.write(f"private/{name}", pair.private)
+        file.chmod(0o600)
+        return file, pair.public
+
+    def start(self, *command, **options):
+        environment = os.environ | self.environment
+        return subprocess.Popen(list(map(str, command)), cwd=self.folder, env=environment, text=True, **options)
+
+    def run(self, *command, status=0, stdin=""):
+        process = self.start(*command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
+        try:
+            done = subprocess.CompletedProcess(command, 0, *process.communicate(stdin, timeout=1500))
+        finally:
+            process.kill()
+        done.returncode, done.all = process.returncode, done.stdout + done.stderr
+        assert "Traceback" not in done.all, done.all
+        assert status in (None, done.returncode), done.all
+        return done
+
+    def batchyard(self, *words, **options):
+        return self.run(BIN / "batchyard", *words, **options)
+
+    def pyinfra(self, *words, **options):
+        return self.run(BIN / "pyinfra", self.inventory, *words, **options)
+
+    def deploy(self, *words, **options):
+        return self.pyinfra("deploys/cluster.py", *words, **options)
+
+    def json(self, command, *words, **options):
+        return json.loads(self.batchyard(command, "--json", *words, **options).stdout)
+
+    def changes(self, command="plan", *words, **options):
+        found = self.json(command, *words, **options)["changes"]
+        return {(change["node"], change["action"], change["resource"]) for change in found}
+
+    def nodes(self, key):
+        return {node["name"]: node[key] for node in self.json("status")["nodes"]}
+
+    def on(self, node, command, user=None, **options):
+        return self.batchyard("ssh", node, *(["--user", user] if user else []), "--", command, **options).stdout.strip()
+
+    def ssh_config(self):
+        return self.write("ssh.conf", self.batchyard("ssh-config").stdout)
+
+    def can_log_in(self, key, user, node):
+        rows = [row for row in self.ssh_config().read_text().splitlines() if "IdentityFile" not in row]
+        config = self.write("own-key.conf", "\n".join(rows))
+        command = ["ssh", "-F", config, "-i", key, "-o", "IdentitiesOnly=yes", "-o", "BatchMode=yes"]
+        done = self.run(*command, f"{user}@{node}", "true", status=None)
+        assert done.returncode == 0 or "Permission denied" in done.stderr, done.all
+        return done.returncode == 0
+
+    def host(self, node):
+        return testinfra.get_host(f"ssh://{node}", ssh_config=str(self.ssh_config()), controlpersist=0)
+
+    def starts(self):
+        """An id for the present run of every service, by node and unit. It changes with a restart."""
+        command = "cd /run/systemd/units && find . -name 'invocation:*' -printf '%f %l\\n'"
+        return {
+            (node["name"], row.split()[0].removeprefix("invocation:")): row.split()[1]
+            for node in self.json("exec", "all", "--", command)["nodes"]
+            for row in node["stdout"].splitlines()
+            if "clean" not in row
+        }
+
+    def lab_processes(self):
+        listing = subprocess.run(["ps", "-eww", "-o", "pid,args"], capture_output=True, text=True).stdout
+        return [row for row in listing.splitlines() if str(self.home) in row]
+
+    @property
+    def sockets(self):
+        return Path(re.search(r"/run/batchyard/\w+", self.batchyard("ssh-config").stdout)[0])
+
+    def virsh(self, *words, **options):
+        return self.run("virsh", "-c", f"qemu+unix:///system?socket={self.sockets}/libvirt-sock", *words, **options)
+
+    def cut_power(self):
+        """Kill the lab's supervisor, which takes everything in the lab with it."""
+        pids = [row.split()[0] for row in self.lab_processes() if "supervisor.py" in row]
+        subprocess.run([*ROOT, "kill", "-KILL", *pids], check=False)
+        eventually(lambda: not self.lab_processes())
