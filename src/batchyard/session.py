@@ -3,10 +3,10 @@
 import inspect
 import signal
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import cached_property
 from itertools import count
-from typing import Any
+from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
 import click
@@ -21,7 +21,9 @@ from batchyard.lifecycle.up import up
 from batchyard.model.cluster import Cluster
 from batchyard.model.errors import InputError, exiting_under_pyinfra
 from batchyard.progress import Progress
-from batchyard.tasks import Once, Task
+from batchyard.tasks import Semaphore, Task
+
+R = TypeVar("R")
 
 _sessions: WeakKeyDictionary[State, dict[int, "Session"]] = WeakKeyDictionary()
 
@@ -45,7 +47,8 @@ def session_for(state: State, host: Host) -> "Session":
 class Session:
     def __init__(self, state: State, cluster: Cluster) -> None:
         self._state = state
-        self._once = Once()
+        self._turn = Semaphore()
+        self._results: dict[object, Any] = {}
         self._connected = count()
         self._outcome: Outcome | None = None
         self.live = LiveCluster(cluster, _Log())
@@ -66,12 +69,11 @@ class Session:
 
     def connect(self, node: str) -> None:
         """A deploy may be about to make the machine, and reports by itself one that does not answer."""
+        self._first_does(self.live.look)
         if self._options.get("operations", [""])[0] in ("exec", "fact"):
             self.live.link(node).client()
             return
-        with exiting_under_pyinfra():
-            running = self._once("look", lambda: self.live.observation) and self.live.state(node) == "running"
-        if running and next(self._connected) < AT_ONCE:
+        if self.live.state(node) == "running" and next(self._connected) < AT_ONCE:
             Task(lambda: self.live.link(node).client(patience=3))  # while pyinfra prepares
 
     @cached_property
@@ -85,12 +87,21 @@ class Session:
 
     def share(self, host: Host) -> tuple[bool, bool]:
         """Whether the host changes, and whether it failed. One host also answers for the nodes that pyinfra lacks."""
-        with exiting_under_pyinfra():
-            outcome = self._once("up", self._up) if self._state.is_executing else self._once("plan", self._plan)
+        outcome = self._first_does(self._up if self._state.is_executing else self._plan)
         nodes = {host.name}
         if host.name == (self.live.head if self.live.head in self._listed else min(self._listed)):
             nodes |= {*outcome.changes, *outcome.failures} - self._listed
         return any(outcome.changes.get(node) for node in nodes), not nodes.isdisjoint(outcome.failures)
+
+    def _first_does(self, work: Callable[[], R]) -> R:
+        """The first host does the work, and all get its result. If it ends pyinfra, the others never get a turn."""
+        self._turn.acquire()
+        if work not in self._results:
+            with exiting_under_pyinfra():
+                self._results[work] = work()
+        self._turn.release()
+        result: R = self._results[work]
+        return result
 
     def _say(self, lines: Iterable[str]) -> None:
         for text in lines:
@@ -104,7 +115,7 @@ class Session:
         return outcome
 
     def _up(self) -> Outcome:
-        planned = self._once("plan", self._plan) if self._state.check_for_changes else None
+        planned = self._plan in self._results
         agreed = self.live.surplus
 
         def confirm(question: str) -> None:

@@ -48,7 +48,9 @@ def test_one_command_builds_a_proven_cluster(lab, before):
     assert "a job ran on worker-1, worker-2" in lab.deploy("-y").all
     assert sorted(lab.virsh("list", "--name").stdout.split()) == [f"sclab-{node}" for node in NODES]
     assert lab.nodes("batch") == {"head-1": None, "worker-1": "idle", "worker-2": "idle"}
-    assert len(re.findall(r"UserId=batchyard.*COMPLETED", lab.on("head-1", "cat /srv/data/slurm/finished-jobs.log"))) == 2
+    assert (
+        len(re.findall(r"UserId=batchyard.*COMPLETED", lab.on("head-1", "cat /srv/data/slurm/finished-jobs.log"))) == 2
+    )
     assert host_state() == before
 
 

@@ -1,0 +1,63 @@
+"""Clusters that must not be called ready, and names that are not ours."""
+
+import hashlib
+import subprocess
+
+from yard import HEAD, REPOSITORY, WORKERS
+
+
+def test_workers_that_cannot_join_fail_with_their_log_every_time(yard):
+    # Workers are refused once the table of nodes is full.
+    shipped = (REPOSITORY / "templates/slurm/slurm.conf.j2").read_text()
+    yard.write("templates/slurm/slurm.conf.j2", shipped.replace("{{ most_nodes }}", "1"))
+    yard.declare()
+    yard.write("recipes/impatient.py", "import batchyard.lifecycle.proof as proof\nproof.JOIN_SECONDS = 3")
+    for _ in range(2):
+        errors = yard.deploy("-y", status=1).stderr
+        assert "never joined the batch system. Its log ends:" in errors
+        assert "demo is not ready" in errors
+
+
+def test_a_node_that_ganglia_does_not_hear_is_not_ready(yard):
+    shipped = (REPOSITORY / "templates/ganglia/gmond.conf.j2").read_text()
+    yard.write(
+        "templates/ganglia/gmond.conf.j2",
+        shipped.replace("port = {{ port }}", "port = {{ 9 if name == 'worker-2' else port }}"),
+    )
+    yard.write("recipes/impatient.py", "import batchyard.lifecycle.proof as proof\nproof.ROSTER_SECONDS = 3")
+    yard.declare(HEAD, WORKERS)
+    failures = yard.json("up", status=1)["failures"]
+    assert failures == [{"node": "worker-2", "error": "Ganglia on head-1 has not heard from worker-2 in 3 s"}]
+
+
+def test_a_failed_bake_names_its_cause_and_leaves_nothing(yard):
+    yard.write("recipes/x.py", "from batchyard import *\nx = recipe('x')(lambda *_: [Package('no-such-package')])")
+    yard.write("roles/x.yaml", "recipes: [x]")
+    yard.declare('Pool("node", roles=["x"])')
+    assert "Unable to locate package no-such-package" in yard.batchyard("up", status=1).stderr
+    assert yard.lab_processes() == []
+    assert yard.nodes("machine") == {"node-1": "absent"}
+
+
+def test_a_vm_that_does_not_boot_is_reported_with_its_console(yard):
+    breaking = "Link('/usr/sbin/init', '/bin/false', phase='install')"
+    yard.write("recipes/x.py", f"from batchyard import *\nx = recipe('x')(lambda *_: [{breaking}])")
+    yard.write("roles/x.yaml", "recipes: [x]")
+    yard.declare('Pool("node", roles=["x"])', site="lab")
+    errors = yard.deploy("-y", status=1).stderr
+    assert "node-1 did not boot. Its console ends:" in errors
+    assert "Kernel panic - not syncing: Attempted to kill init" in errors
+    assert "Kernel panic" in yard.batchyard("console", "node-1").stdout
+    yard.batchyard("down", "-y")
+
+
+def test_a_vendors_image_must_match_its_checksum(yard):
+    disk = yard.folder / "disk.qcow2"
+    subprocess.run(["qemu-img", "create", "-q", "-f", "qcow2", disk, "1M"], check=True)
+    yard.write(
+        "inventories/sites/s.yaml",
+        f"{{provider: lab, image: v, images: {{v: {{path: ../../disk.qcow2, sha256: {'0' * 64}}}}}}}",
+    )
+    yard.declare('Pool("node")', site="s")
+    assert hashlib.sha256(disk.read_bytes()).hexdigest() in yard.batchyard("up", status=2).stderr
+    assert not yard.home.exists()

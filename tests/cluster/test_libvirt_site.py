@@ -1,0 +1,99 @@
+"""`provider: libvirt`, as from afar: by qemu+ssh, with uploads, and through an SSH gateway.
+
+The hypervisor is a lab of its own, with an sshd inside its network namespace.
+"""
+
+import getpass
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from batchyard.model.site import Site
+from batchyard.progress import Progress
+from batchyard.providers.lab import dial
+from batchyard.providers.lab.client import Lab
+from batchyard.providers.lab.machines import LabMachines
+from yard import ROOT, Yard, eventually
+
+
+@pytest.fixture
+def hypervisor(yard, tmp_path, monkeypatch):
+    far = Yard(tmp_path / "far")
+    monkeypatch.setenv("BATCHYARD_HOME", str(far.home))
+    lab = Lab()
+    LabMachines("none", Site(provider="lab"), lab).open(Progress())
+    far.declare('Pool("none")', site="lab")
+    far.virsh("pool-define-as", "vms", "dir", "--target", far.folder / "pool")
+    far.virsh("pool-start", "vms", "--build")
+
+    (host_key, host_public), (key, public) = far.key("host"), far.key("user")
+    settings = [f'HostKey "{host_key}"', f'AuthorizedKeysFile "{far.write("authorized", public)}"', "StrictModes no"]
+    config = far.write("sshd_config", "\n".join([*settings, "ListenAddress 127.0.0.1", "PidFile none", "UsePAM yes"]))
+    supervisor = max(int(row.split()[0]) for row in far.lab_processes() if "supervisor.py" in row)
+    # In the lab's PID namespace too, so that it ends with the lab.
+    inside = [*ROOT, "nsenter", "-t", str(supervisor), "-n", "-m", "-p"]
+    subprocess.run([*inside, "sh", "-c", 'mkdir -p /run/sshd && /usr/sbin/sshd -f "$1"', "-", config], check=True)
+
+    client = far.write(
+        "ssh_config",
+        f"""
+        User {getpass.getuser()}
+        IdentityFile "{key}"
+        UserKnownHostsFile "{far.write("known_hosts", f"hypervisor {host_public}")}"
+        ProxyCommand {sys.executable} {dial.__file__} {lab.sockets}/control 127.0.0.1 22
+        ProxyUseFdpass yes
+        """,
+    )
+    # ssh finds ~/.ssh/config by the password file alone, so this stands in for one. The last -F wins.
+    far.write("bin/ssh", f'#!/bin/sh\nexec {shutil.which("ssh")} -F "{client}" "$@"\n').chmod(0o755)
+    yard.environment["PATH"] = f"{far.folder / 'bin'}:{os.environ['PATH']}"
+    uri = f"qemu+ssh://hypervisor/system?socket={lab.sockets}/libvirt-sock"
+    site = (
+        f"provider: libvirt\nuri: {uri}\nsubnet: 10.9.0.0/28\nnat: no\nstorage_pool: vms\nssh_key: ../../private/me\n"
+    )
+    yard.write("inventories/sites/far.yaml", site)
+    try:
+        yield far
+    finally:
+        far.cut_power()
+        lab.close()
+        subprocess.run([*ROOT, "rm", "-rf", tmp_path / "far", lab.sockets], check=True)
+
+
+def test_a_cluster_on_a_remote_hypervisor(yard, hypervisor, tmp_path):
+    yard.declare('Pool("node", memory="512M")', site="far")
+    assert "no administrator's key" in yard.batchyard("up", status=2).stderr
+    _, public = yard.key("me")
+    yard.write("keys/me.pub", yard.key("somebody else")[1])
+    assert "no private key" in yard.batchyard("up", status=2).stderr
+    yard.write("keys/me.pub", public)
+
+    yard.deploy("-y")
+    assert yard.json("status")["nodes"][0]["host"] == "hypervisor"
+    assert "node-1 has booted" in yard.batchyard("console", "node-1").stdout
+    # None of the lab's shortcuts.
+    assert yard.on(
+        "node-1", "systemctl is-active systemd-udevd; grep -c 'mitigations\\|mask' /proc/cmdline || :"
+    ).split() == ["active", "0"]
+
+    yard.environment["BATCHYARD_HOME"] = str(tmp_path / "a colleague's")
+    assert yard.changes("up") == set()
+
+    (yard.folder / "keys/me.pub").unlink()
+    assert "The last one cannot be removed" in yard.deploy("-y", status=2).stderr
+    yard.write("keys/me.pub", public)
+
+    yard.batchyard("down", "-y", "--delete-data", "demo")
+    assert hypervisor.virsh("list", "--all", "--name").stdout.strip() == ""
+    assert hypervisor.virsh("net-list", "--all", "--name").stdout.strip() == ""
+    assert all(file.name.startswith("batchyard-image.") for file in (hypervisor.folder / "pool").iterdir())
+    yard.environment["BATCHYARD_CACHE"] = str(tmp_path / "empty cache")
+    yard.batchyard("image", "prune", "--all", "-y")
+    assert list((hypervisor.folder / "pool").iterdir()) == []
+
+    hypervisor.cut_power()
+    assert eventually(lambda: yard.json("status", status=1)["nodes"][0]["machine"] == "unknown")
+    assert "cannot reach libvirt" in yard.batchyard("down", "-y", status=1).stderr

@@ -1,0 +1,61 @@
+"""The ledger, the manifest, tags and records: what they promise, and that format 1 opens."""
+
+from contextlib import suppress
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from batchyard import BatchyardError, InputError, User
+from batchyard.converge import ledger
+from batchyard.converge.ledger import Ledger
+from batchyard.converge.manifest import read_manifest
+from batchyard.providers.stored import Record, Tags
+
+LEDGER = (
+    "format 1\nuid alice 10000\nsecret munge abc\nproven worker-1 ssh-ed25519 OLD\nproven worker-1 ssh-ed25519 NEW\n"
+)
+MANIFEST = '{"format": 1, "owned": {"file /etc/munge/munge.key": "secret"}}'
+TAGS = """{"format": 1, "cluster": "c", "cluster_id": "i", "node": "w-1", "address": "10.0.0.3", "image": "k",
+    "host_key": "ssh-ed25519 A", "cpus": 1, "memory": 1, "disk": 1, "volumes": ["data"]}"""
+RECORD = """{"format": 1, "cluster": "c", "cluster_id": "i", "head": "h-1", "subnet": "10.0.0.0/24",
+    "addresses": {"h-1": "10.0.0.2"}, "disks": ["d"], "volumes": ["v"]}"""
+FORMATS = [(ledger.parse, LEDGER), (read_manifest, MANIFEST), (Tags.read, TAGS), (Record.read, RECORD)]
+
+
+def test_format_1_opens():
+    assert ledger.parse(LEDGER, "") == Ledger({"alice": 10000}, {"munge": "abc"}, {"worker-1": "ssh-ed25519 NEW"})
+    assert read_manifest(MANIFEST, "") == {"file /etc/munge/munge.key": "secret"}
+    assert Tags.read(TAGS, "").volumes == ("data",)
+    assert Record.read(RECORD, "").addresses == {"h-1": "10.0.0.2"}
+
+
+@pytest.mark.parametrize(("read", "text"), FORMATS)
+def test_a_newer_format_is_refused(read, text):
+    with pytest.raises(BatchyardError, match="newer batchyard"):
+        read(text.replace("1", "2", 1), "there")
+
+
+@pytest.mark.parametrize(("read", "text"), FORMATS)
+def test_damage_is_named(read, text):
+    with pytest.raises(BatchyardError, match="damaged"):
+        read(text[:14], "there")
+
+
+@given(st.lists(st.dictionaries(st.sampled_from("abcdef"), st.none() | st.integers(10000, 10005))))
+def test_a_uid_never_moves_and_is_never_given_again(inventories):
+    stored = Ledger()
+    for users in inventories:
+        before = dict(stored.uids)
+        with suppress(InputError):
+            stored = stored.plus(stored.lacks([User(name, uid=uid) for name, uid in users.items()], []))
+            assert all(stored.uids[name] == (uid or stored.uids[name]) for name, uid in users.items())
+        assert before.items() <= stored.uids.items()
+        assert len(set(stored.uids.values())) == len(stored.uids)
+
+
+def test_secrets_are_made_once_and_kept_out_of_reprs():
+    first = Ledger().lacks([], ["munge"])
+    assert not first.lacks([], ["munge"])
+    assert first.secrets != Ledger().lacks([], ["munge"]).secrets
+    assert first.secrets["munge"] not in repr(first)
