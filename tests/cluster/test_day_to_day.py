@@ -53,7 +53,7 @@ def occupy(cluster, node, user="alice"):
             "ganglia-monitor",
         ),
         ("systemctl stop slurmd", {("start", "service slurmd")}, "slurmd"),
-        ("pkill -KILL munged", {("start", "service munge")}, "munge"),
+        ("pkill -KILL gmond", {("start", "service ganglia-monitor")}, "ganglia-monitor"),
         ("systemctl mask --now slurmd", {("start", "service slurmd")}, "slurmd"),
         ("dpkg --remove ganglia-monitor", {("install", "package ganglia-monitor")}, "ganglia-monitor"),
         ("dpkg --purge ganglia-monitor", {("install", "package ganglia-monitor")}, "ganglia-monitor"),
