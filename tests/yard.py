@@ -111,7 +111,12 @@ class Yard:
         return {node["name"]: node[key] for node in self.json("status")["nodes"]}
 
     def on(self, node, command, user=None, **options):
-        return self.batchyard("ssh", node, *(["--user", user] if user else []), "--", command, **options).stdout.strip()
+        if user:
+            return self.batchyard("ssh", node, "--user", user, "--", command, **options).stdout.strip()
+        config = self.folder / "ssh.conf"
+        if not (config.exists() and f"Host {node}\n" in config.read_text()):
+            self.ssh_config()
+        return self.run("ssh", "-F", config, node, command, **options).stdout.strip()
 
     def ssh_config(self):
         return self.write("ssh.conf", self.batchyard("ssh-config").stdout)

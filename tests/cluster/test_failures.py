@@ -7,9 +7,9 @@ from yard import HEAD, REPOSITORY, WORKERS
 
 
 def test_workers_that_cannot_join_fail_with_their_log_every_time(yard):
-    # Workers are refused once the table of nodes is full.
+    # Workers start, but no partition takes them.
     shipped = (REPOSITORY / "templates/slurm/slurm.conf.j2").read_text()
-    yard.write("templates/slurm/slurm.conf.j2", shipped.replace("{{ most_nodes }}", "1"))
+    yard.write("templates/slurm/slurm.conf.j2", shipped.replace("Nodes=ALL", ""))
     yard.declare()
     yard.write("recipes/impatient.py", "import batchyard.lifecycle.proof as proof\nproof.JOIN_SECONDS = 3")
     for _ in range(2):

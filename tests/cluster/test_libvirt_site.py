@@ -11,12 +11,23 @@ import sys
 
 import pytest
 
+from batchyard.images.bakery import Bakery, Order
 from batchyard.model.site import Site
+from batchyard.model.system import SYSTEMS
 from batchyard.progress import Progress
 from batchyard.providers.lab import dial
 from batchyard.providers.lab.client import Lab
 from batchyard.providers.lab.machines import LabMachines
 from yard import ROOT, Yard, eventually
+
+# The base image's sshd, so that the host needs none. The lab's /run and /etc/passwd are its own.
+START_SSHD = """
+mkdir -p /run/sshd /run/libraries
+cp "$1"/usr/lib/*/libwrap.so.0 "$1"/usr/lib/*/libnsl.so.2 "$1"/usr/lib/*/libtirpc.so.3 /run/libraries
+grep ^sshd: "$1/etc/passwd" >>/etc/passwd
+ln -s "$3/libvirt-sock" /run/libvirt/libvirt-sock
+LD_LIBRARY_PATH=/run/libraries "$1/usr/sbin/sshd" -f "$2"
+"""
 
 
 @pytest.fixture
@@ -35,7 +46,8 @@ def hypervisor(yard, tmp_path, monkeypatch):
     supervisor = max(int(row.split()[0]) for row in far.lab_processes() if "supervisor.py" in row)
     # In the lab's PID namespace too, so that it ends with the lab.
     inside = [*ROOT, "nsenter", "-t", str(supervisor), "-n", "-m", "-p"]
-    subprocess.run([*inside, "sh", "-c", 'mkdir -p /run/sshd && /usr/sbin/sshd -f "$1"', "-", config], check=True)
+    base = lab.unpack(Bakery(lab, Progress()).image(Order(SYSTEMS["debian-12"]), None).layers)
+    subprocess.run([*inside, "sh", "-ec", START_SSHD, "-", f"/run/lab/{base}", config, lab.sockets], check=True)
 
     client = far.write(
         "ssh_config",
@@ -47,13 +59,11 @@ def hypervisor(yard, tmp_path, monkeypatch):
         ProxyUseFdpass yes
         """,
     )
-    # ssh finds ~/.ssh/config by the password file alone, so this stands in for one. The last -F wins.
+    # ssh finds ~/.ssh/config by the password file alone, so this stands in for one.
     far.write("bin/ssh", f'#!/bin/sh\nexec {shutil.which("ssh")} -F "{client}" "$@"\n').chmod(0o755)
     yard.environment["PATH"] = f"{far.folder / 'bin'}:{os.environ['PATH']}"
-    uri = f"qemu+ssh://hypervisor/system?socket={lab.sockets}/libvirt-sock"
-    site = (
-        f"provider: libvirt\nuri: {uri}\nsubnet: 10.9.0.0/28\nnat: no\nstorage_pool: vms\nssh_key: ../../private/me\n"
-    )
+    uri = "qemu+ssh://hypervisor/system"
+    site = f"provider: libvirt\nuri: {uri}\nsubnet: 10.9.0.0/28\nnat: no\nboot_timeout: 90\nstorage_pool: vms\nssh_key: ../../private/me\n"
     yard.write("inventories/sites/far.yaml", site)
     try:
         yield far

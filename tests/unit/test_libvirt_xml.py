@@ -62,3 +62,12 @@ def test_the_nocloud_seed_is_what_cloud_init_reads():
     config = yaml.safe_load(data.getvalue())
     assert config["ssh_authorized_keys"] == list(SEED.admin_keys)
     assert config["ssh_keys"]["ed25519_private"] == SEED.host_key.private
+
+
+@pytest.mark.parametrize(("model", "can"), [("Opteron_G3", True), ("Nehalem", False)])
+def test_kvm_is_used_only_on_a_cpu_that_can_virtualise(connection, model, can):
+    host = f"<host><cpu><arch>x86_64</arch><model>{model}</model></cpu></host>"
+    assert xml.kvm_host_cpu(f"<capabilities>{host}</capabilities>") is None
+    guest = "<guest><arch name='x86_64'><domain type='kvm'/></arch></guest>"
+    cpu = xml.kvm_host_cpu(f"<capabilities>{host}{guest}</capabilities>")
+    assert xml.can_virtualise(connection.baselineCPU([cpu], libvirt.VIR_CONNECT_BASELINE_CPU_EXPAND_FEATURES)) == can

@@ -43,7 +43,10 @@ def ensure(key: str, name: str, description: str, make: Callable[[Path], None]) 
         with file_lock(_lock(key)):
             if not file.exists():
                 file.parent.mkdir(parents=True, exist_ok=True)
-                draft = file.with_name("draft")
+                # The lab may still be writing the draft of a run that was killed.
+                for stale in file.parent.glob("draft.*"):
+                    stale.unlink()
+                draft = file.with_name(f"draft.{os.getpid()}")
                 try:
                     make(draft)
                     blocking(_flush, draft)

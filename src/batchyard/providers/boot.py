@@ -23,7 +23,7 @@ def has_panicked(console: str) -> bool:
 
 def await_ssh(link: Link, provider: Provider, node: str, seconds: float, *, early_sshd: bool = False) -> None:
     """With `early_sshd`, a wrong key is tried again: cloud-init may not have put ours in place yet."""
-    looked, why, at_start = 0.0, f"gave no SSH answer in {seconds:.0f} s", provider.console(node)
+    looked, why, at_start = 0.0, "", provider.console(node)
     for waited in polls(seconds, 0.1):
         try:
             link.client(patience=1)
@@ -32,8 +32,8 @@ def await_ssh(link: Link, provider: Provider, node: str, seconds: float, *, earl
             if not early_sshd:
                 raise
             why = f"did not take its keys from cloud-init in {seconds:.0f} s ({error})"
-        except UnreachableError:
-            pass
+        except UnreachableError as error:
+            why = f"gave no SSH answer in {seconds:.0f} s ({error.__context__})"
         if waited - looked > _LOOK_EVERY:
             looked = waited
             if provider.state(node) != "running":

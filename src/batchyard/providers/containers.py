@@ -28,13 +28,15 @@ def _store(file: Path, text: str) -> None:
 
 
 class Containers:
+    """A cluster whose name starts with an underscore bakes an image, and the lab keeps it only while it is held."""
+
     needs_disk = False
 
     def __init__(self, cluster: str, lab: Lab) -> None:
         self._cluster = cluster
         self._lab = lab
         self._folder = lab.folder / "containers" / cluster
-        self._bridge = "by" + hashlib.sha256(cluster.encode()).hexdigest()[:10]
+        self._bridge = ("bake" if cluster.startswith("_") else "by") + hashlib.sha256(cluster.encode()).hexdigest()[:10]
         self.gateway: Gateway = lab
 
     def _inside(self, *parts: str) -> str:

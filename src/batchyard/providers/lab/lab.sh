@@ -46,6 +46,14 @@ do_share() {
     [ ! -d /run/lab/libvirt/etc ] || chown -hR "$OWNER" /run/lab/libvirt/etc
 }
 
+# With no client left, any container that bakes an image is a killed run's.
+do_tidy() {
+    for builder in /run/lab/containers/_*; do
+        [ ! -d "$builder" ] || do_remove "${builder#/run/lab/}"
+    done
+    for bridge in /sys/class/net/bake*; do do_unbridge "${bridge##*/}"; done
+}
+
 do_leave() {
     kill_cgroup "" || :
     if [ -d "$LAB" ]; then
@@ -176,6 +184,8 @@ do_export() { # machine archive
 do_bootstrap() { # key archive mmdebstrap-arguments...
     key=$1 archive=$2 tree=$LAB/scratch/$1
     shift 2
+    exec 9>"$tree.lock"
+    flock 9
     rm -rf "$tree"
     nsenter --net="$HOST_NET" --mount="$HOST_MNT" unshare --mount-proc \
         env -C "$LAB/scratch" mmdebstrap --mode=root --format=directory "$@"

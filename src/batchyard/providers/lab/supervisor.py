@@ -24,6 +24,13 @@ REBOOTED = 133  # how systemd-nspawn exits when its container asks for a reboot
 SCRIPT = Path(__file__).with_name("lab.sh").read_text()
 
 
+def _is_our_machine(definition: Path) -> bool:
+    try:
+        return b"<batchyard:machine" in definition.read_bytes()
+    except FileNotFoundError:
+        return False
+
+
 class Supervisor:
     def __init__(self, folder: Path, environment: dict[str, str]) -> None:
         self._folder = folder
@@ -103,16 +110,23 @@ class Supervisor:
         finally:
             with self._lock:
                 self._holders -= 1
+                if not self._holders:
+                    self.run(["tidy"])
             self.run(["share"])
             ending = self._decide()
         client.sendall(b"ending" if ending else b"staying")
 
+    def _has_machines(self) -> bool:
+        """Any of ours, or anybody's VM that runs."""
+        return (
+            any(self._folder.glob("containers/[!_]*/machines/*/tags.json"))
+            or any(file.name != "driver.pid" for file in Path("/run/libvirt/qemu").glob("*.pid"))
+            or any(map(_is_our_machine, self._folder.glob("libvirt/etc/qemu/*.xml")))
+        )
+
     def _decide(self) -> bool:
         with self._lock:
-            machines = ("containers/[!_]*/machines/*/tags.json", "storage/*.root.qcow2")
-            in_use = any(any(self._folder.glob(pattern)) for pattern in machines)
-            in_use |= any(file.name != "driver.pid" for file in Path("/run/libvirt/qemu").glob("*.pid"))
-            self._ending |= not self._folder.exists() or not (self._holders or in_use)
+            self._ending |= not self._folder.exists() or not (self._holders or self._has_machines())
             if self._ending:
                 self._wake.set()
             return self._ending

@@ -22,7 +22,7 @@ from batchyard.providers.protocol import Image, Machine, MachineState, Observati
 from batchyard.providers.seed import Seed
 from batchyard.providers.stored import Record, Tags
 from batchyard.ssh.gateway import Bastion, Direct, Gateway
-from batchyard.tasks import Once, Semaphore, blocking, each
+from batchyard.tasks import Semaphore, blocking, each
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -64,7 +64,7 @@ class Libvirt:
         self._host = host
         self._name = f"batchyard.{cluster}"  # of the record's domain and of the network
         self._open: Any = None
-        self._once = Once()
+        self._imported: set[Image] = set()
         self._pool_turn = Semaphore()  # a pool cannot be refreshed while a volume is being made
 
     @classmethod
@@ -124,7 +124,10 @@ class Libvirt:
         return int(self._connection().getInfo()[1]) << 20
 
     def _hardware(self) -> xml.Hardware:
-        return xml.Hardware(kvm=xml.offers_kvm(self._connection().getCapabilities()))
+        """Under some hypervisors libvirt offers KVM and guests then hang. The CPU's features tell the truth."""
+        connection, expand = self._connection(), libvirt.VIR_CONNECT_BASELINE_CPU_EXPAND_FEATURES
+        cpu = xml.kvm_host_cpu(connection.getCapabilities())
+        return xml.Hardware(kvm=cpu is not None and xml.can_virtualise(connection.baselineCPU([cpu], expand)))
 
     def _pool_definition(self) -> str | None:
         return xml.pool("default", "/var/lib/libvirt/images") if self._site.storage_pool == "default" else None
@@ -216,7 +219,9 @@ class Libvirt:
         seed = Seed(self._record, shape, admin_keys, self._site.routed)
         tags = seed.tags(image)
         with self._pool_turn:
-            self._once(image, lambda: self._import(image))
+            if image not in self._imported:
+                self._import(image)
+                self._imported.add(image)
             files = self._make_files(shape, image, seed.archive() if image.kernel else seed.nocloud())
         self._define(tags, files)
         self.start(shape.node)
@@ -331,6 +336,7 @@ class Libvirt:
 
     @_remote
     def delete_images(self, keys: Collection[str]) -> None:
+        self._imported.clear()
         for key in keys:
             storage = self._storage()
             for name in sorted(storage.names(), reverse=True):  # each mark before its file

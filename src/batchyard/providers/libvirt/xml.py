@@ -115,7 +115,7 @@ def domain(name: str, tags: Tags, files: Files, network: str, hardware: Hardware
     )
 
 
-def record_domain(name: str, record: Record, kind: str = "qemu") -> str:
+def record_domain(name: str, record: Record) -> str:
     """A domain that never starts: libvirt has no other place for a few notes."""
     e = _element
     return _text(
@@ -127,7 +127,7 @@ def record_domain(name: str, record: Record, kind: str = "qemu") -> str:
             e("metadata", e(f"{{{NAMESPACE}}}cluster", record.model_dump_json())),
             e("memory", 1, unit="MiB"),
             e("os", e("type", "hvm", arch="x86_64")),
-            type=kind,
+            type="qemu",
         )
     )
 
@@ -142,8 +142,17 @@ def parse_domain(text: str) -> Definition:
     )
 
 
-def offers_kvm(capabilities: str) -> bool:
-    return ElementTree.fromstring(capabilities).find("guest/arch[@name='x86_64']/domain[@type='kvm']") is not None
+def kvm_host_cpu(capabilities: str) -> str | None:
+    """The host's CPU, if libvirt offers KVM on it."""
+    root = ElementTree.fromstring(capabilities)
+    cpu, kvm = root.find("host/cpu"), root.find("guest/arch[@name='x86_64']/domain[@type='kvm']")
+    return None if cpu is None or kvm is None else _text(cpu)
+
+
+def can_virtualise(expanded_cpu: str) -> bool:
+    return any(
+        feature.get("name") in ("vmx", "svm") for feature in ElementTree.fromstring(expanded_cpu).iter("feature")
+    )
 
 
 def network(name: str, uuid: str, subnet: IPv4Network, *, routed: bool) -> str:
