@@ -1,8 +1,6 @@
 """One cluster during one pyinfra command: the engine plans or runs once, and each host takes its share."""
 
 import inspect
-import signal
-import sys
 from collections.abc import Callable, Iterable
 from functools import cached_property
 from itertools import count
@@ -21,6 +19,7 @@ from batchyard.lifecycle.up import up
 from batchyard.model.cluster import Cluster
 from batchyard.model.errors import InputError, exiting_under_pyinfra
 from batchyard.progress import Progress
+from batchyard.startup import exit_on_interrupt
 from batchyard.tasks import Semaphore, Task
 
 R = TypeVar("R")
@@ -63,7 +62,7 @@ class Session:
             state.limit_hosts = [host for host in state.limit_hosts or state.inventory if host not in empty]
         if context and pyinfra.is_cli:
             context.call_on_close(self._finish)
-            signal.signal(signal.SIGINT, _interrupted)
+            exit_on_interrupt()
             # pyinfra inspects the stack for each host, and `inspect` would search all modules for the deploy file.
             inspect.modulesbyfile.update(dict.fromkeys(self._options.get("operations", ()), ""))
 
@@ -135,9 +134,3 @@ class Session:
             click.echo("\n" + "\n".join(report.summary_lines(self.live, self._outcome)), err=True)
             if self._outcome.failures:
                 raise SystemExit(self._outcome.exit_status)
-
-
-def _interrupted(*_: object) -> None:
-    """pyinfra's own handler exits 0."""
-    print("Interrupted. Run the same command again to finish.", file=sys.stderr)
-    raise SystemExit(130)

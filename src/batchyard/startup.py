@@ -1,10 +1,22 @@
-"""Makes a short-lived command start and end sooner."""
+"""Settings for the whole process, which only a command may make."""
 
 import atexit
 import gc
+import os
+import signal
 
 
 def collect_garbage_rarely() -> None:
     """Imports make many objects and no garbage, and at exit none is worth finding. Together that is 0.15 s."""
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)
+
+
+def exit_on_interrupt(message: str = "Interrupted. The same command finishes the work.", status: int = 130) -> None:
+    """gevent would print a traceback on Ctrl-C, and pyinfra would exit 0."""
+
+    def leave(*_: object) -> None:
+        os.write(2, f"\n{message}\n".encode())
+        raise SystemExit(status)
+
+    signal.signal(signal.SIGINT, leave)

@@ -114,6 +114,7 @@ def test_a_running_job_survives_restarts_and_is_not_waited_for(cluster):
     assert "jobs are running on worker-1" in cluster.batchyard("down", "-y", status=1).stderr
     eventually(lambda: cluster.nodes("batch") == {"head-1": None, "worker-1": "busy", "worker-2": "idle"})
     assert release() == "survived"
+    eventually(lambda: cluster.nodes("batch")["worker-1"] == "idle")
 
 
 def test_a_mount_waits_for_the_drain_and_other_changes_do_not(cluster):
@@ -190,6 +191,8 @@ def test_a_removed_user_loses_access_and_keeps_uid_and_home(cluster):
     cluster.declare(users={"alice": {"uid": 4711}})
     assert "cannot move" in cluster.deploy("-y", status=2).stderr
 
+    cluster.declare(users={**USERS, "bob": {"shell": "/bin/nosh"}})
+    assert "nobody can log in with /bin/nosh" in cluster.batchyard("up", status=1).stderr
     cluster.declare(users={**USERS, "bob": {}})
     cluster.batchyard("up")
     assert cluster.on("worker-2", "id -u; cat draft", user="bob").split() == [uid, "thesis"]
@@ -267,3 +270,27 @@ def test_an_interrupted_build_fails_and_the_next_run_finishes_it(cluster, how, w
     assert "Traceback" not in run.communicate()[1]
     assert run.returncode != 0
     assert "a job ran on worker-1, worker-2" in cluster.deploy("-y").all
+
+
+def test_a_partition_with_jobs_is_not_renamed(cluster):
+    release = occupy(cluster, "worker-1")
+    cluster.declare(users=USERS, slurm={"partition": "physics"})
+    assert 'It drops the partition "batch"' in cluster.batchyard("up", status=1).stderr
+    assert release() == "survived"
+    cluster.batchyard("up")
+    cluster.on("head-1", "sbatch --begin=now+1hour --wrap true", user="alice")
+    cluster.batchyard("down", "-y")
+    cluster.declare(users=USERS)
+    assert 'It drops the partition "physics"' in cluster.batchyard("up", status=1).stderr
+    cluster.declare(users=USERS, slurm={"partition": "physics"})
+    cluster.batchyard("up")
+    assert cluster.on("head-1", "squeue -h -o %T") == "PENDING"
+
+
+def test_slurm_learns_a_new_size_once_the_machine_has_it(cluster):
+    cluster.declare(HEAD, WORKERS.replace("count=2", "count=2, cpus=2"), users=USERS)
+    assert "the new size applies when" in cluster.batchyard("plan").stderr
+    cluster.batchyard("down", "-y")
+    cluster.batchyard("up")
+    assert cluster.on("head-1", "sinfo -h -o '%D %c'") == "2 2"
+    cluster.batchyard("down", "-y")

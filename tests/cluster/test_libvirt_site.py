@@ -63,7 +63,8 @@ def hypervisor(yard, tmp_path, monkeypatch):
     far.write("bin/ssh", f'#!/bin/sh\nexec {shutil.which("ssh")} -F "{client}" "$@"\n').chmod(0o755)
     yard.environment["PATH"] = f"{far.folder / 'bin'}:{os.environ['PATH']}"
     uri = "qemu+ssh://hypervisor/system"
-    site = f"provider: libvirt\nuri: {uri}\nsubnet: 10.9.0.0/28\nnat: no\nboot_timeout: 90\nstorage_pool: vms\nssh_key: ../../private/me\n"
+    site = f"provider: libvirt\nuri: {uri}\nsubnet: 10.9.0.0/28\nnat: no\n"
+    site += "storage_pool: vms\nssh_key: ../../private/me\n"
     yard.write("inventories/sites/far.yaml", site)
     try:
         yield far

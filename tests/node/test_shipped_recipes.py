@@ -69,11 +69,14 @@ def test_a_worker_has_its_pools_size_and_volumes(cluster):
         ("#PBS -o log.$PBS_JOBID", "job", {"log.{}": "out"}),
         ("#PBS -t 3-3", "job", {"job.o{}.3": "out3"}),
         ("#PBS -l nodes=1:ppn=2\nwc -l <$PBS_NODEFILE", "job", {"job.o{}": "2\nout"}),
+        ("#PBS -l nodes=2:ppn=2,walltime=1:00\necho $PBS_NP", "-l nodes=1 job", {"job.o{}": "1\nout"}),
+        ("#PBS -l nodes=2\necho $PBS_NP", "-l walltime=1:00,nodes=1 job", {"job.o{}": "1\nout"}),
+        ("#PBS -r n\nscontrol show job $PBS_JOBID | grep -o Requeue=.", "job", {"job.o{}": "Requeue=0\nout"}),
         ("", "<job", {"STDIN.o{}": "out"}),
     ],
 )
 def test_qsub_puts_output_where_torque_would(cluster, lines, options, files):
-    script = f"#!/bin/sh\n{lines}\necho out$PBS_ARRAYID; echo err >&2\n"
+    script = f"{lines}\necho out$PBS_ARRAYID; echo err >&2\n"
     submit = f"cd $(mktemp -d -p ~) && pwd && cat >job && qsub {options}"
     folder, job = cluster.on("head-1", submit, user="alice", stdin=script).split()
     eventually(lambda: not cluster.on("head-1", "squeue -h"))

@@ -47,6 +47,12 @@ THROUGH_BOTH_COMMANDS = [
     case("recipes/own.py:4: ZeroDivisionError", OWN, files=recipe("1 / 0")),
 ]
 OTHERS = [
+    case(
+        "cannot differ for one pool",
+        HEAD,
+        'Pool("a", roles=["slurm_worker"], attributes={"slurm": {"partition": "x"}})',
+    ),
+    case("own.py:4: restart_on takes a list", OWN, files=recipe("Service('s', restart_on=File('/x'))")),
     case("one batch server, but this one has 2", 'Pool("a", roles=["slurm_server"], count=2)'),
     case("demo.py:3: count: (3, 1) is neither", 'Pool("a", count=(3, 1))'),
     case("past the limit of 10000 nodes", 'Pool("a", count=10**9)'),

@@ -3,7 +3,7 @@
 import pytest
 
 from batchyard import File, Package, Service
-from batchyard.lifecycle.decide import order_of
+from batchyard.lifecycle.decide import decide, order_of
 from batchyard.lifecycle.live import LiveCluster
 from batchyard.model.wanted import Need
 from batchyard.project.files import read_inventory
@@ -90,3 +90,15 @@ def test_a_recipe_that_reads_no_name_runs_once_for_its_pool(live):
     one, two = (cluster.wanted(node).resources for node in ("worker-1", "worker-2"))
     assert one["file /etc/batchyard/slurmd"] is two["file /etc/batchyard/slurmd"]
     assert one["file /etc/hostname"].data != two["file /etc/hostname"].data
+
+
+def test_a_named_shell_is_installed(live):
+    assert "package tcsh" in live(users={"bob": {"shell": "/bin/tcsh"}}).wanted("worker-1").resources
+
+
+def test_a_misspelt_override_is_pointed_out(live, yard):
+    for name in ("names/resolve.conf.j2", "names/hosts.j2", "mine/other.j2"):
+        yard.write(f"templates/{name}", "x")
+    assert decide(live()).notes == [
+        'templates/names/resolve.conf.j2 is not used (did you mean "names/resolv.conf.j2"?)'
+    ]

@@ -23,11 +23,11 @@ from batchyard.model.errors import BatchyardError
     ],
 )
 def test_worker_states(row, worker):
-    assert parse_workers(f"w-1|{row}\n") == {"w-1": worker}
+    assert parse_workers(f"w-1|{row}\n", lambda: ["w-1"]) == {"w-1": worker}
 
 
 def test_an_empty_partition_has_no_workers():
-    assert parse_workers("|n/a|0/0/0/0|none\n") == {}
+    assert parse_workers("|n/a|0/0/0/0|none\n", list) == {}
 
 
 def test_host_lists():
@@ -41,3 +41,7 @@ def test_jobs():
     ]
     with pytest.raises(BatchyardError, match="cannot read"):
         parse_jobs("slurm_load_jobs error\n")
+
+
+def test_a_worker_that_slurm_calls_allocated_is_idle_if_no_job_is_there():
+    assert parse_workers("w-1|allocated|0/1/0/1|none\n", list) == {"w-1": Worker("idle")}

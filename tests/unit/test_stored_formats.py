@@ -8,13 +8,11 @@ from hypothesis import strategies as st
 
 from batchyard import BatchyardError, InputError, User
 from batchyard.converge import ledger
-from batchyard.converge.ledger import Ledger
+from batchyard.converge.ledger import Ledger, Proven
 from batchyard.converge.manifest import read_manifest
 from batchyard.providers.stored import Record, Tags
 
-LEDGER = (
-    "format 1\nuid alice 10000\nsecret munge abc\nproven worker-1 ssh-ed25519 OLD\nproven worker-1 ssh-ed25519 NEW\n"
-)
+LEDGER = "format 1\nuid alice 10000\nsecret munge abc\nproven w-1 2 8 ssh-ed25519 OLD\nproven w-1 2 8 ssh-ed25519 NEW\n"
 MANIFEST = '{"format": 1, "owned": {"file /etc/munge/munge.key": "secret"}}'
 TAGS = """{"format": 1, "cluster": "c", "cluster_id": "i", "node": "w-1", "address": "10.0.0.3", "image": "k",
     "host_key": "ssh-ed25519 A", "cpus": 1, "memory": 1, "disk": 1, "volumes": ["data"]}"""
@@ -24,7 +22,9 @@ FORMATS = [(ledger.parse, LEDGER), (read_manifest, MANIFEST), (Tags.read, TAGS),
 
 
 def test_format_1_opens():
-    assert ledger.parse(LEDGER, "") == Ledger({"alice": 10000}, {"munge": "abc"}, {"worker-1": "ssh-ed25519 NEW"})
+    assert ledger.parse(LEDGER, "") == Ledger(
+        {"alice": 10000}, {"munge": "abc"}, {"w-1": Proven(2, 8, "ssh-ed25519 NEW")}
+    )
     assert read_manifest(MANIFEST, "") == {"file /etc/munge/munge.key": "secret"}
     assert Tags.read(TAGS, "").volumes == ("data",)
     assert Record.read(RECORD, "").addresses == {"h-1": "10.0.0.2"}

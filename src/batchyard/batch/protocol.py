@@ -61,7 +61,10 @@ class Batch(Protocol):
         """The machines are gone: queue their jobs again."""
 
     def leave(self, nodes: Collection[str]) -> None:
-        """Forget workers that have no jobs."""
+        """Forget workers that run no jobs any more."""
+
+    def rejoin(self, workers: Collection[Link]) -> None:
+        """Have idle workers known by the size that they have now."""
 
     def runs_jobs(self, worker: Link) -> bool:
         """Ask the worker itself, for when the server cannot say."""

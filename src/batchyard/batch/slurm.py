@@ -1,25 +1,30 @@
 """Slurm, through its commands on the head. Workers join by themselves, as dynamic nodes."""
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
+from functools import cache
 from typing import Literal
 
-from batchyard.batch.protocol import Job, Submission, Worker, WorkerState
+from batchyard.batch.protocol import OURS, Job, Submission, Worker, WorkerState
 from batchyard.model.errors import BatchyardError, last_lines
 from batchyard.ssh.link import Link, line
+from batchyard.tasks import each
 
 _PER_CALL = 500
 _WAITING = ("PENDING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED", "RESV_DEL_HOLD", "SPECIAL_EXIT")
 
 
-def parse_workers(text: str) -> dict[str, Worker]:
+def parse_workers(text: str, occupied: Callable[[], Collection[str]]) -> dict[str, Worker]:
     """From sinfo's `%N|%T|%C|%E`. A state may end in a flag, of which `*` means that the node does not answer."""
     workers = {}
     for row in text.splitlines():
         if not (found := re.fullmatch(r"([\w.-]+)\|([a-z_]+)(\S*)\|(\d+)/\d+/\d+/\d+\|(.*)", row)):
             continue  # an empty partition has a row with no node; a reason may have several lines
         name, word, flags, allocated, reason = found.groups()
-        has_jobs = int(allocated) > 0 or word in ("allocated", "mixed", "completing", "draining")
+        has_jobs = int(allocated) > 0
+        if not has_jobs and word in ("allocated", "mixed", "completing", "draining"):
+            # Its job may be suspended or ending. But after a reconfigure, Slurm 22.05 also keeps these states for ever.
+            has_jobs = name in occupied()
         state: WorkerState = "down"
         if word in ("drained", "draining", "fail", "failing", "maint", "reserved"):
             state = "draining"
@@ -60,7 +65,8 @@ class Slurm:
         self._head = head
 
     def workers(self) -> dict[str, Worker]:
-        return parse_workers(self._head.script("sinfo --noheader --all --Node -o '%N|%T|%C|%E'", "list Slurm's nodes"))
+        text = self._head.script("sinfo --noheader --all --Node -o '%N|%T|%C|%E'", "list Slurm's nodes")
+        return parse_workers(text, cache(lambda: {node for job in self.jobs() for node in job.nodes}))
 
     def jobs(self) -> list[Job]:
         query = "squeue --noheader --all -o '%A|%U|%T|%N'"
@@ -99,7 +105,12 @@ class Slurm:
         self._for_all("scontrol update NodeName={} State=DOWN", nodes, "mark workers as down", f"Reason={reason}")
 
     def leave(self, nodes: Collection[str]) -> None:
+        self.write_off(nodes, f"{OURS}removed")  # Slurm deletes no node that it calls allocated
         self._for_all("scontrol delete NodeName={}", nodes, "remove workers from Slurm")
+
+    def rejoin(self, workers: Collection[Link]) -> None:
+        self.leave([worker.name for worker in workers])
+        each(workers, lambda worker: worker.script("systemctl restart slurmd", "join Slurm again"))
 
     def runs_jobs(self, worker: Link) -> bool:
         return bool(worker.script("pgrep -x slurmstepd || [ $? = 1 ]", "list its jobs").strip())

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from batchyard.model.errors import BatchyardError, InputError, listed
-from batchyard.startup import collect_garbage_rarely
+from batchyard.startup import collect_garbage_rarely, exit_on_interrupt
 
 if TYPE_CHECKING:
     from batchyard.lifecycle.live import LiveCluster
@@ -45,6 +45,7 @@ def cooperate() -> None:
 
     collect_garbage_rarely()
     monkey.patch_all()
+    exit_on_interrupt()
 
 
 @contextmanager

@@ -12,6 +12,7 @@ from batchyard.cli.context import Inventory, Json, cluster, write_json
 from batchyard.cli.display import show, table
 from batchyard.cli.start import matching
 from batchyard.model.errors import BatchyardError, InputError
+from batchyard.startup import exit_on_interrupt
 
 Node = Annotated[str, typer.Argument(metavar="NODE", show_default=False)]
 Query = Annotated[str, typer.Argument(metavar="QUERY", help="A node, pool or role, or a condition: 'cpu.cores >= 2'.")]
@@ -141,7 +142,5 @@ def open_page(
             print(f"{page.name} is at that address until you press Ctrl-C.", file=sys.stderr)
             if browser and sys.stdout.isatty() and {"DISPLAY", "WAYLAND_DISPLAY"} & os.environ.keys():
                 typer.launch(url)
-            try:
-                tunnel.serve()
-            except KeyboardInterrupt:
-                return
+            exit_on_interrupt("The tunnel is closed.", status=0)
+            tunnel.serve()

@@ -96,11 +96,11 @@ def down(
             raise InputError(
                 f'--delete-data names "{delete_data}", but this cluster is "{live.name}"; nothing was changed'
             )
+        had_data = live.observation.record is not None
         nodes = down.down(live, confirm=asking(yes), now=now, delete_data=delete_data is not None)
     if json:
         write_json({"destroyed": nodes})
-    kept = "Its data is kept for the next up." if live.observation.record else "It has no data at the site."
-    print(
-        f"{live.name} is down: {report.counted(len(nodes), 'machine')} destroyed. {kept}",
-        file=sys.stderr if json else None,
-    )
+    data = "It has no data there." if not had_data else "Its data is deleted."
+    data = "Its data is kept for the next up." if live.observation.record else data
+    text = f'{report.counted(len(nodes), "machine")} destroyed at the site "{live.blueprint.cluster.site}"'
+    print(f"{live.name} is down: {text}. {data}", file=sys.stderr if json else None)

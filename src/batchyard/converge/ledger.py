@@ -18,10 +18,23 @@ _SCRIPT = files(__package__).joinpath("ledger.sh").read_text()
 
 
 @dataclass(frozen=True)
+class Proven:
+    """The machine on which a worker last ran a job."""
+
+    cpus: int
+    memory: int
+    host_key: str
+
+    @property
+    def size(self) -> tuple[int, int]:
+        return self.cpus, self.memory
+
+
+@dataclass(frozen=True)
 class Ledger:
     uids: Mapping[str, int] = field(default_factory=dict)
     secrets: Mapping[str, str] = field(default_factory=dict, repr=False)
-    proven: Mapping[str, str] = field(default_factory=dict)  # from a worker to the host key of the machine that ran
+    proven: Mapping[str, Proven] = field(default_factory=dict)
 
     def __bool__(self) -> bool:
         return bool(self.uids or self.secrets or self.proven)
@@ -56,9 +69,9 @@ class Ledger:
 def parse(text: str, node: str) -> Ledger:
     uids: dict[str, int] = {}
     values: dict[str, str] = {}
-    proven: dict[str, str] = {}
+    proven: dict[str, Proven] = {}
     for number, row in enumerate(text.splitlines(), 1):
-        match row.split(" ", 2):
+        match row.split(" ", 4):
             case ["format", version] if version != FORMAT:
                 raise BatchyardError(f"the data volume of {node} is from a newer batchyard (format {version})")
             case ["format", _]:
@@ -67,8 +80,8 @@ def parse(text: str, node: str) -> Ledger:
                 uids.setdefault(name, int(uid))
             case ["secret", name, value]:
                 values.setdefault(name, value)
-            case ["proven", name, host_key]:
-                proven[name] = host_key
+            case ["proven", name, cpus, memory, host_key] if cpus.isdigit() and memory.isdigit():
+                proven[name] = Proven(int(cpus), int(memory), host_key)
             case _:
                 raise BatchyardError(f"{node}: line {number} of {DATA}/batchyard/ledger is damaged")
     return Ledger(uids, values, proven)
@@ -85,6 +98,6 @@ def append(head: Link, entries: Ledger) -> Ledger:
     rows = [
         *(f"uid {name} {uid}" for name, uid in entries.uids.items()),
         *(f"secret {name} {value}" for name, value in entries.secrets.items()),
-        *(f"proven {name} {host_key}" for name, host_key in entries.proven.items()),
+        *(f"proven {name} {on.cpus} {on.memory} {on.host_key}" for name, on in entries.proven.items()),
     ]
     return parse(head.script(_SCRIPT + line("append", DATA, FORMAT, *rows), "write the ledger"), head.name)

@@ -58,7 +58,7 @@ def decide(live: LiveCluster, only: Collection[str] | None = None) -> Decision:
     for vendor in {live.blueprint.slots[node].vendor_image for node in create}:
         if vendor:
             check_vendor_image(vendor)
-    notes = _pending(live, [node for node in nodes if node not in create])
+    notes = _pending(live, [node for node in nodes if node not in create]) + live.renderer.misspelt_overrides()
     return Decision(nodes, servers, create, start, live.surplus if only is None else [], notes)
 
 

@@ -113,7 +113,7 @@ class LiveCluster:
                 self.name, nodes, nodes[self.head], record.subnet, router, containers, self._keys()
             )
             if self._topology != self._rendered:
-                self._rendered, self._renderer = self._topology, Renderer(self.blueprint.folder, self._topology)
+                self._rendered, self.renderer = self._topology, Renderer(self.blueprint.folder, self._topology)
                 self._wanted: dict[str, Wanted] = {}
         return self._topology
 
@@ -130,7 +130,7 @@ class LiveCluster:
     def wanted(self, node: str) -> Wanted:
         member = self.topology.nodes[node]
         if node not in self._wanted:
-            self._wanted[node] = self._renderer.wanted(member)
+            self._wanted[node] = self.renderer.wanted(member)
         return self._wanted[node]
 
     def require_known(self, node: str) -> None:

@@ -11,7 +11,7 @@ from batchyard.lifecycle.decide import decide
 from batchyard.lifecycle.deploys import run_deploys
 from batchyard.lifecycle.live import LiveCluster
 from batchyard.lifecycle.outcome import Outcome
-from batchyard.model.errors import BatchyardError
+from batchyard.model.errors import BatchyardError, InputError
 from batchyard.model.resources import PHASES, File, Phase, User
 from batchyard.tasks import Task, each
 
@@ -22,7 +22,11 @@ def ledger_gaps(live: LiveCluster, ledger: Ledger) -> Ledger:
     """The uids and secrets that the members need and the ledger lacks."""
     resources = {id(found): found for node in live.topology.nodes for found in live.wanted(node).resources.values()}
     users = [resource for resource in resources.values() if isinstance(resource, User)]
-    return ledger.lacks(users, {name for file in resources.values() if isinstance(file, File) for name in file.secrets})
+    secrets = {name for file in resources.values() if isinstance(file, File) for name in file.secrets}
+    try:
+        return ledger.lacks(users, secrets)
+    except InputError as error:
+        raise InputError(f"{live.blueprint.cluster.source.at()}: {error}") from None
 
 
 def expected_ledger(live: LiveCluster) -> Ledger | None:
@@ -47,7 +51,7 @@ def plan(live: LiveCluster, only: Collection[str] | None = None, *, diffs: bool 
         try:
             ledger = reading.result()
         except BatchyardError as error:
-            if node == live.head or error.exit_status == 2:
+            if node == live.head or isinstance(error, InputError):
                 raise
             ledger = None
         phases: Collection[Phase] = PHASES if whole else ["join"]

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from batchyard.batch.protocol import OURS, Batch, Submission, Worker
 from batchyard.converge import ledger as ledgers
-from batchyard.converge.ledger import Ledger
+from batchyard.converge.ledger import Ledger, Proven
 from batchyard.lifecycle.live import LiveCluster
 from batchyard.lifecycle.outcome import Outcome
 from batchyard.model.checks import Roster
@@ -61,27 +61,30 @@ def unlisted(live: LiveCluster, server: str, roster: Roster, nodes: Collection[s
 def _prove_workers(
     live: LiveCluster, batch: Batch, nodes: Collection[str], ledger: Ledger, outcome: Outcome, whole: bool
 ) -> None:
-    host_key = {
-        node: live.observation.machines[node].tags.host_key for node in nodes if live.blueprint.slots[node].is_worker
-    }
-    new = {node for node in host_key if ledger.proven.get(node) != host_key[node]}
+    tags = {node: live.observation.machines[node].tags for node in nodes if live.blueprint.slots[node].is_worker}
+    workers = {node: Proven(tags[node].cpus, tags[node].memory, tags[node].host_key) for node in tags}
+    new = {node for node in workers if ledger.proven.get(node) != workers[node]}
     states = batch.workers()
     if whole:
         members = {node for node, member in live.topology.nodes.items() if member.profile.is_worker}
-        gone = [
-            node for node in states if node in ledger.proven and node not in members and node not in outcome.failures
-        ]
-        batch.write_off([node for node in gone if states[node].has_jobs], f"{OURS}removed")
-        batch.leave(gone)
-    if ours := [node for node in host_key if node in states and states[node].reason.startswith(OURS)]:
+        batch.leave([node for node in (states.keys() & ledger.proven.keys()) - members if node not in outcome.failures])
+    resized = [
+        node
+        for node in new & ledger.proven.keys() & states.keys()
+        if ledger.proven[node].size != workers[node].size and not states[node].has_jobs and not _held_back(states[node])
+    ]
+    if resized:
+        batch.rejoin([live.link(node) for node in resized])
+        states = batch.workers()
+    if ours := [node for node in workers if node in states and states[node].reason.startswith(OURS)]:
         batch.resume(ours)
     for waited in polls(JOIN_SECONDS, 0.3):
         states = batch.workers() if waited or ours else states
-        if all(node in states and states[node].state != "down" for node in host_key):
+        if all(node in states and states[node].state != "down" for node in workers):
             break
 
     to_try = []
-    for node in host_key:
+    for node in workers:
         if node not in states or states[node].state == "down" or (states[node].state == "draining" and node in new):
             outcome.failures[node] = explain(live, batch, node, states.get(node))
         elif states[node].state == "draining":
@@ -96,8 +99,13 @@ def _prove_workers(
         elif not result:
             outcome.proven.append(node)
         live.progress.step(node, "failed" if node in outcome.failures else f"ready, {result or 'ran a job'}", last=True)
-    if fresh := {node: host_key[node] for node in new if node not in outcome.failures}:
+    if fresh := {node: workers[node] for node in new if node not in outcome.failures}:
         ledgers.append(live.link(live.head), Ledger(proven=fresh))
+
+
+def _held_back(worker: Worker) -> bool:
+    """By an administrator."""
+    return worker.state == "draining" and not worker.reason.startswith(OURS)
 
 
 def explain(live: LiveCluster, batch: Batch, node: str, state: Worker | None, problem: str = "") -> BatchyardError:
@@ -105,7 +113,7 @@ def explain(live: LiveCluster, batch: Batch, node: str, state: Worker | None, pr
         problem = f"takes no jobs: it is {state.state}" if state else "never joined the batch system"
     text = f"{node} {problem}" + (f" ({state.reason})" if state and state.reason else "")
     with suppress(BatchyardError):
-        if log := batch.worker_log(live.link(node)):
+        if not (state and _held_back(state)) and (log := batch.worker_log(live.link(node))):
             text += f". Its log ends:\n{log}"
     return BatchyardError(text)
 

@@ -29,7 +29,8 @@ def change_lines(outcome: Outcome) -> Iterator[str]:
     """Nodes with the same changes are shown together. A new machine's are summed up."""
     groups: dict[tuple[str, ...], list[str]] = {}
     for node, changes in outcome.changed.items():
-        groups.setdefault(tuple(_lines(changes)), []).append(node)
+        caveat = ["  (it failed, so not all of this was done)"] if node in outcome.failures else []
+        groups.setdefault((*_lines(changes), *caveat), []).append(node)
     for lines, nodes in groups.items():
         yield f"{listed(nodes)}:"
         yield from lines

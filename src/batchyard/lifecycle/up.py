@@ -52,6 +52,8 @@ def up(
         images = machines.bake(live, decision.create)
         run = _Run(live, decision, machines.power_on(live, decision, images), diffs)
         each(run.nodes, run.bring_up, at_once)
+        if isinstance(refusal := run.outcome.failures.get(live.head), InputError):
+            raise refusal  # by the ledger, before any node was configured
         run.remove_surplus()
         if run.ledger is not None:
             proof.ready(live, decision.nodes, run.ledger, run.outcome, whole=only is None)

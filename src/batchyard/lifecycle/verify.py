@@ -66,7 +66,8 @@ def verify(live: LiveCluster) -> list[Verdict]:
             missing = proof.unlisted(live, server, roster, roster.nodes, seconds)
             detail = f"it has not heard from {listed(missing)}" if missing else f"{len(roster.nodes)} nodes"
             verdicts.append(Verdict(f"{roster.name} lists each node", not missing, detail))
-    return verdicts + _jobs(live, reachable)
+    down = {node for node, changes in drift.changes.items() if any(change.action == "start" for change in changes)}
+    return verdicts + _jobs(live, [node for node in reachable if node not in down])
 
 
 def _node(live: LiveCluster, node: str) -> list[Verdict]:
@@ -103,19 +104,17 @@ def _node(live: LiveCluster, node: str) -> list[Verdict]:
     ]
 
 
-def _jobs(live: LiveCluster, reachable: list[str]) -> list[Verdict]:
+def _jobs(live: LiveCluster, sound: list[str]) -> list[Verdict]:
     workers = [node for node, member in live.topology.nodes.items() if member.profile.is_worker]
     results: dict[str, BatchyardError | str] = {}
     try:
         if batch := live.batch():
             states = batch.workers()
             for node in workers:
-                if node not in reachable:
-                    results[node] = BatchyardError("it cannot be reached")
+                if node not in sound:  # a job would wait for minutes, and get the worker marked as down
+                    results[node] = BatchyardError("not tried, as the node or one of its services is down")
                 elif node not in states or states[node].state not in ("idle", "busy"):
                     results[node] = proof.explain(live, batch, node, states.get(node))
-                elif not _daemons_run(live, node):
-                    results[node] = BatchyardError("its batch daemon does not run")
             results |= proof.run_jobs(live, batch, [node for node in workers if node not in results], states)
     except BatchyardError as error:
         return [Verdict("the batch system answers", False, str(error))]
@@ -123,11 +122,3 @@ def _jobs(live: LiveCluster, reachable: list[str]) -> list[Verdict]:
         Verdict(f"{node}: runs a user's job", isinstance(results[node], str), str(results[node]) or f"as {PROOF_USER}")
         for node in workers
     ]
-
-
-def _daemons_run(live: LiveCluster, node: str) -> bool:
-    """The scheduler takes minutes to notice a dead daemon, and a job sent there would mark the worker as down."""
-    wanted, recipes = live.wanted(node), live.blueprint.slots[node].recipes
-    host = host_of(live, node)
-    daemons = [service for service in wanted.of(Service) if recipes[wanted.recipe_of[service.key]].batch_worker]
-    return all(host.service(daemon.name).is_running for daemon in daemons)

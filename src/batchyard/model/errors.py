@@ -24,7 +24,7 @@ class InputError(BatchyardError):
 def unknown(what: str, word: str, known: Iterable[str]) -> str:
     """A sentence that names the wrong word and the nearest right one."""
     choices = sorted(known)
-    if near := difflib.get_close_matches(word.lower(), choices, n=1):
+    if near := difflib.get_close_matches(word.lower(), choices, n=1, cutoff=0.7):
         return f'unknown {what} "{word}" (did you mean "{near[0]}"?)'
     return f'unknown {what} "{word}" (known: {listed(choices) or "none"})'
 

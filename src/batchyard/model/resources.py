@@ -24,6 +24,11 @@ def _require(pattern: str, value: object, what: str) -> None:
         raise InputError(f"{value!r} is not {what}")
 
 
+def _require_resources(value: object, option: str) -> None:
+    if not isinstance(value, list | tuple) or not all(isinstance(item, Resource) for item in value):
+        raise InputError(f"{option} takes a list of resources, as in {option}=[config]")
+
+
 @dataclass(frozen=True)
 class Resource:
     kind: ClassVar[str]
@@ -164,6 +169,10 @@ class Service(PerSystem):
     restart_on: Sequence[Resource] = field(default=(), repr=False)
     disruptive: bool = False
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _require_resources(self.restart_on, "restart_on")
+
 
 @dataclass(frozen=True, kw_only=True)
 class User(Resource):
@@ -197,6 +206,7 @@ class Command(Resource):
     def __post_init__(self) -> None:
         super().__post_init__()
         _require(r"[^\x00-\x1f]+", self.name, "a name for a command")
+        _require_resources(self.on_change, "on_change")
         if not (self.unless or self.on_change):
             raise InputError(f'command "{self.name}" needs `unless` or `on_change`, or every run would repeat it')
         if secrets_in(f"{self.run}{self.unless}".encode()):

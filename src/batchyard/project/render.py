@@ -2,7 +2,9 @@
 
 import shlex
 import traceback
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from difflib import get_close_matches
 from pathlib import Path
 
 import jinja2
@@ -30,9 +32,10 @@ class _Output:
 class Renderer:
     def __init__(self, folder: Path, topology: Topology) -> None:
         self._topology = topology
+        self._own = folder / "templates"
         self._per_pool: dict[tuple[Profile, str], _Output] = {}
         self._templates = jinja2.Environment(
-            loader=jinja2.FileSystemLoader([folder / "templates", shipped("templates")], encoding="utf-8-sig"),
+            loader=jinja2.FileSystemLoader([self._own, shipped("templates")], encoding="utf-8-sig"),
             undefined=jinja2.StrictUndefined,
             keep_trailing_newline=True,
             trim_blocks=True,
@@ -72,6 +75,17 @@ class Renderer:
                     raise InputError(f"recipe {recipe_of[key]}: {key} is in the install phase, but {other} is not")
         return Wanted(node.profile.system, resources, recipe_of, watches, tuple(checks), needs)
 
+    def misspelt_overrides(self) -> list[str]:
+        """The project's templates that nothing has used, and whose names are nearly those of shipped ones."""
+        used = {name for _, name in self._templates.cache.keys()} if self._templates.cache else set()  # noqa: SIM118
+        unused = set(jinja2.FileSystemLoader(self._own).list_templates()) - used
+        ours = jinja2.FileSystemLoader(shipped("templates")).list_templates() if unused else []
+        return [
+            f'templates/{name} is not used (did you mean "{near[0]}"?)'
+            for name in sorted(unused.difference(ours))
+            if (near := get_close_matches(name, ours, n=1, cutoff=0.85))
+        ]
+
     def _run(self, recipe: Recipe, node: Node) -> _Output:
         view = NodeView(node, self._topology)
         output = _Output([], {}, [], view.cluster.needed)
@@ -88,7 +102,9 @@ class Renderer:
         return output
 
     def _collect(self, recipe: Recipe, node: Node, view: NodeView, output: _Output) -> None:
-        for item in recipe.function(view, node.settings[recipe.section]):
+        if not isinstance(items := recipe.function(view, node.settings[recipe.section]), Iterable):
+            raise InputError("gives no resources; write `yield` before each")
+        for item in items:
             if isinstance(item, Template):
                 output.resources.append(File(item.name, self._render(item), **item.options))
             elif isinstance(item, Resource):

@@ -70,6 +70,7 @@ NEEDS = (
         pip="libvirt-python>=9",
     ),
     _program("shellcheck", "shellcheck", "tests"),
+    _program("ps", "procps", "tests"),
     _program("virsh", "libvirt-clients", "tests"),
 )
 

@@ -6,6 +6,7 @@ from pydantic import Field
 
 from batchyard.model.checks import Listening, Succeeds
 from batchyard.model.cluster import MOST_NODES
+from batchyard.model.errors import InputError
 from batchyard.model.recipe import Attributes, Yields, recipe
 from batchyard.model.resources import Command, Directory, File, Package, Service, Template
 from batchyard.model.schema import MIB, matching
@@ -13,8 +14,7 @@ from batchyard.model.view import DATA, NodeView
 
 STATE = f"{DATA}/slurm"
 SERVER_PORT, WORKER_PORT = 6817, 6818
-# slurmd cannot test a file without starting, but any client parses all of it first.
-_PARSES = 'SLURM_CONF="$1" scontrol show hostnames any >/dev/null'
+_CHECK = "/usr/local/sbin/check-slurm-conf"
 
 
 class Settings(Attributes):
@@ -41,7 +41,7 @@ def server(node: NodeView, settings: Settings) -> Yields:
     config = Template(
         "/etc/slurm/slurm.conf",
         "slurm/slurm.conf.j2",
-        validate=_PARSES,
+        validate=f'{_CHECK} "$1" {STATE}',
         cluster=node.cluster.name,
         head=node.cluster.head,
         state=STATE,
@@ -53,10 +53,12 @@ def server(node: NodeView, settings: Settings) -> Yields:
         "/etc/systemd/system/slurmctld.service.d/batchyard.conf", "volumes/needs-data.conf.j2", phase="install"
     )
     state = Directory(STATE, owner="slurm", group="slurm", mode=0o700, recursive=True)
+    yield Template(_CHECK, "slurm/check-conf.sh.j2", mode=0o755, phase="install")
     yield from (Package(debian="slurmctld", el="slurm-slurmctld"), config, cgroup, unit, state)
     yield Service("slurmctld", restart_on=[config, cgroup, unit])
     yield Listening(SERVER_PORT)
-    push = f"if [ -e {STATE}/has-run ]; then scontrol reconfigure; else : >{STATE}/has-run; fi"  # at first none has any
+    last = f"{STATE}/slurm.conf.last"  # while there is none, no worker has any settings
+    push = f"[ ! -e {last} ] || scontrol reconfigure; cp {config.name} {last}"
     yield Command("send Slurm's settings to the workers", run=push, on_change=[config, cgroup])
     yield Succeeds("slurmctld answers", "scontrol ping | grep -w UP")
 
@@ -64,6 +66,9 @@ def server(node: NodeView, settings: Settings) -> Yields:
 @recipe("slurm.worker", Settings, batch_worker="slurm")
 def worker(node: NodeView, settings: Settings) -> Yields:
     server = node.cluster.one(recipe="slurm.server")
+    for key in settings.model_fields_set:
+        if getattr(settings, key) != getattr(server.settings["slurm"], key):
+            raise InputError(f"slurm.{key} is the server's setting, so it cannot differ for one pool of workers")
     facts = f"Feature={node.pool}"
     if node.is_container:  # it would find its host's hardware
         facts += (
