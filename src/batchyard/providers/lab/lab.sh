@@ -14,7 +14,9 @@ kill_cgroup() {
     for root in $(cgroup_roots); do
         tries=0
         while [ -d "$root/$1" ] && ! find "$root/$1" -depth -type d -delete 2>/dev/null; do
-            find "$root/$1" -name cgroup.procs -exec cat {} + 2>/dev/null | grep -vx 0 | xargs -r kill -KILL 2>/dev/null || :
+            find "$root/$1" -name cgroup.procs -exec cat {} + 2>/dev/null | while read -r pid; do
+                [ "$pid" = 0 ] || kill -s KILL "$pid" 2>/dev/null || :
+            done
             tries=$((tries + 1))
             [ $tries -lt 600 ] || { echo "processes in $root/$1 do not end" && return 1; }
             sleep 0.02

@@ -56,7 +56,7 @@ class Supervisor:
     def run(self, words: list[str], environment: dict[str, str] | None = None) -> dict[str, Any]:
         process = self._script(words, environment, stdout=subprocess.PIPE)
         output = process.communicate()[0].decode(errors="replace")
-        if words[0] == "remove" and (follower := self._followers.pop(words[1], None)):
+        if words[0] == "remove" and not process.returncode and (follower := self._followers.pop(words[1], None)):
             follower.join()
         return {"status": process.returncode, "output": output[-20_000:]}
 
