@@ -58,7 +58,8 @@ class Session:
         if self._limited and not state.limit_hosts:
             raise InputError("--limit and --exclude leave no host to work on")
         if any(pool.count[0] != pool.count[1] for pool in cluster.pools):
-            empty = {host for host in self._hosts if host.name not in set(self.live.members)}
+            members = set(self.live.members)
+            empty = {host for host in self._hosts if host.name not in members}
             state.limit_hosts = [host for host in state.limit_hosts or state.inventory if host not in empty]
         if context and pyinfra.is_cli:
             context.call_on_close(self._finish)

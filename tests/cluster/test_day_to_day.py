@@ -256,6 +256,7 @@ def test_with_no_scheduler_down_asks_the_workers_for_jobs(cluster):
 
 
 def test_one_up_follows_a_power_cut(cluster):
+    cluster.on("head-1", "systemctl restart slurmctld")  # it saves its state, so no cancelled job comes back
     cluster.cut_power()
     assert set(cluster.nodes("machine").values()) == {"stopped"}
     assert "a job ran on worker-1, worker-2" in cluster.batchyard("up").stdout

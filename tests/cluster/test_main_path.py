@@ -67,9 +67,9 @@ def test_verify_passes(lab):
 
 
 def test_a_torque_script_runs_through_qsub(lab):
-    job = lab.on("head-1", "mkdir work && cd work && cat >job.pbs && qsub job.pbs", user="alice", stdin=TORQUE_SCRIPT)
-    output = eventually(lambda: lab.on("head-1", f"cat /home/alice/work/analysis.o{job}", status=None))
-    assert output == f"{job} alice /home/alice/work worker-1 worker-2 worker-1 worker-2"
+    job = lab.on("head-1", "mkdir run && cd run && cat >job.pbs && qsub job.pbs", user="alice", stdin=TORQUE_SCRIPT)
+    output = eventually(lambda: lab.on("head-1", f"cat /home/alice/run/analysis.o{job}", status=None))
+    assert output == f"{job} alice /home/alice/run worker-1 worker-2 worker-1 worker-2"
 
 
 def test_home_is_nfs_for_members_only_with_root_squashed(lab):
@@ -144,7 +144,7 @@ def test_down_leaves_only_the_data_even_after_a_vm_was_deleted_by_hand(lab, befo
 
 def test_up_after_down_finds_home_as_it_was(lab):
     lab.batchyard("up")
-    assert lab.on("worker-2", "cat work/job.pbs", user="alice") == TORQUE_SCRIPT.strip()
+    assert lab.on("worker-2", "cat run/job.pbs", user="alice") == TORQUE_SCRIPT.strip()
 
 
 def test_after_a_power_cut_the_lab_is_read_from_its_folder(lab):

@@ -17,7 +17,7 @@ _ROWS = 16
 _COLOURS = {"+": "green", "-": "red", "~": "yellow", "error:": "red", "note:": "yellow", "FAIL": "red", "ok": "green"}
 
 
-class Board(Progress):
+class TerminalProgress(Progress):
     """A line for each node or image at work, redrawn in place. It leaves the screen when the work ends."""
 
     def __init__(self) -> None:
@@ -69,7 +69,7 @@ class Board(Progress):
 
 @contextmanager
 def progress_display() -> Iterator[Progress]:
-    progress = Board() if sys.stderr.isatty() else Progress()
+    progress = TerminalProgress() if sys.stderr.isatty() else Progress()
     try:
         yield progress
     finally:

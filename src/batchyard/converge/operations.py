@@ -13,6 +13,7 @@ import pyinfra
 from pyinfra.api import Config, Host, Inventory, State, StringCommand
 from pyinfra.api.exceptions import NestedOperationError, PyinfraError
 from pyinfra.api.state import StateHostMeta, StateHostResults, StateStage
+from pyinfra.connectors.base import BaseConnector
 from pyinfra.connectors.ssh import SSHConnector
 from pyinfra.connectors.util import CommandOutput
 from pyinfra.context import ctx_config, ctx_host, ctx_inventory, ctx_state
@@ -59,8 +60,7 @@ class LinkConnector(SSHConnector):
             self.client, self._sftp = client, client.open_sftp()  # type: ignore[assignment]
         return self._sftp
 
-    def check_can_rsync(self) -> None:
-        raise NotImplementedError("use files.sync, or rsync with the file that `batchyard ssh-config` prints")
+    check_can_rsync = BaseConnector.check_can_rsync  # which refuses: rsync would go past the gateway
 
 
 @cache
