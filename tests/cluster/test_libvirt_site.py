@@ -21,10 +21,14 @@ from batchyard.providers.lab.machines import LabMachines
 from yard import ROOT, Yard, eventually
 
 # The base image's sshd, so that the host needs none. The lab's /run and /etc/passwd are its own.
-START_SSHD = """
+START_DAEMONS = """
+PATH=$PATH:/usr/sbin
 mkdir -p /run/sshd /run/libraries
 cp "$1"/usr/lib/*/libwrap.so.0 "$1"/usr/lib/*/libnsl.so.2 "$1"/usr/lib/*/libtirpc.so.3 /run/libraries
 grep ^sshd: "$1/etc/passwd" >>/etc/passwd
+# As on a real host, libvirtd hands each disk to QEMU's user.
+sed -i 's/dynamic_ownership = 0/dynamic_ownership = 1\\nremember_owner = 0/' /etc/libvirt/qemu.conf
+LIBVIRT_DRIVER_DIR=/run/drivers libvirtd --daemon
 ln -s "$3/libvirt-sock" /run/libvirt/libvirt-sock
 LD_LIBRARY_PATH=/run/libraries "$1/usr/sbin/sshd" -f "$2"
 """
@@ -37,8 +41,10 @@ def hypervisor(yard, tmp_path, monkeypatch):
     lab = Lab()
     LabMachines("none", Site(provider="lab"), lab).open(Progress())
     far.declare('Pool("none")', site="lab")
+    (far.folder / "pool").mkdir()
     far.virsh("pool-define-as", "vms", "dir", "--target", far.folder / "pool")
-    far.virsh("pool-start", "vms", "--build")
+    lab.terminate("libvirtd")
+    eventually(lambda: not lab.running())
 
     (host_key, host_public), (key, public) = far.key("host"), far.key("user")
     settings = [f'HostKey "{host_key}"', f'AuthorizedKeysFile "{far.write("authorized", public)}"', "StrictModes no"]
@@ -47,7 +53,7 @@ def hypervisor(yard, tmp_path, monkeypatch):
     # In the lab's PID namespace too, so that it ends with the lab.
     inside = [*ROOT, "nsenter", "-t", str(supervisor), "-n", "-m", "-p"]
     base = lab.unpack(Bakery(lab, Progress()).image(Order(SYSTEMS["debian-12"]), None).layers)
-    subprocess.run([*inside, "sh", "-ec", START_SSHD, "-", f"/run/lab/{base}", config, lab.sockets], check=True)
+    subprocess.run([*inside, "sh", "-ec", START_DAEMONS, "-", f"/run/lab/{base}", config, lab.sockets], check=True)
 
     client = far.write(
         "ssh_config",
