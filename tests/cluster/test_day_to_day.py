@@ -137,6 +137,7 @@ def test_an_administrators_drain_is_left_alone(cluster):
     cluster.on("head-1", "scontrol update NodeName=worker-2 State=RESUME")
 
 
+@pytest.mark.long
 def test_growing_touches_the_head_and_shrinking_spares_a_busy_worker(cluster):
     cluster.declare(HEAD, workers(14), users=USERS)
     assert "a job ran on worker-3 " in cluster.deploy("-y", "--limit", "worker-3").all
@@ -248,6 +249,7 @@ def test_down_now_queues_running_jobs_again(cluster):
     assert "Restarts=1" in cluster.on("head-1", f"scontrol show job {job}")
 
 
+@pytest.mark.long
 def test_with_no_scheduler_down_asks_the_workers_for_jobs(cluster):
     occupy(cluster, "worker-2")
     cluster.on("head-1", "systemctl stop slurmctld")
@@ -263,6 +265,7 @@ def test_one_up_follows_a_power_cut(cluster):
 
 
 @pytest.mark.parametrize(("how", "when"), [(signal.SIGINT, "booting"), (signal.SIGKILL, "configuring")])
+@pytest.mark.long
 def test_an_interrupted_build_fails_and_the_next_run_finishes_it(cluster, how, when):
     cluster.batchyard("down", "-y")
     run = cluster.start(BIN / "pyinfra", cluster.inventory, "deploys/cluster.py", "-y", stderr=subprocess.PIPE)
@@ -288,6 +291,7 @@ def test_a_partition_with_jobs_is_not_renamed(cluster):
     assert cluster.on("head-1", "squeue -h -o %T") == "PENDING"
 
 
+@pytest.mark.long
 def test_slurm_learns_a_new_size_once_the_machine_has_it(cluster):
     cluster.declare(HEAD, WORKERS.replace("count=2", "count=2, cpus=2"), users=USERS)
     assert "the new size applies when" in cluster.batchyard("plan").stderr

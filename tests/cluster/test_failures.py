@@ -3,6 +3,8 @@
 import hashlib
 import subprocess
 
+import pytest
+
 from yard import HEAD, REPOSITORY, WORKERS
 
 
@@ -39,6 +41,7 @@ def test_a_failed_bake_names_its_cause_and_leaves_nothing(yard):
     assert yard.nodes("machine") == {"node-1": "absent"}
 
 
+@pytest.mark.long
 def test_a_vm_that_does_not_boot_is_reported_with_its_console(yard):
     breaking = "Link('/usr/sbin/init', '/bin/false', phase='install')"
     yard.write("recipes/x.py", f"from batchyard import *\nx = recipe('x')(lambda *_: [{breaking}])")

@@ -80,6 +80,7 @@ def hypervisor(yard, tmp_path, monkeypatch):
         subprocess.run([*ROOT, "rm", "-rf", tmp_path / "far", lab.sockets], check=True)
 
 
+@pytest.mark.long
 def test_a_cluster_on_a_remote_hypervisor(yard, hypervisor, tmp_path):
     yard.declare('Pool("node", memory="512M")', site="far")
     assert "no administrator's key" in yard.batchyard("up", status=2).stderr
