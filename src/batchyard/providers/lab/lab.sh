@@ -189,8 +189,11 @@ do_bootstrap() { # key archive mmdebstrap-arguments...
     exec 9>"$tree.lock"
     flock 9
     rm -rf "$tree"
-    nsenter --net="$HOST_NET" --mount="$HOST_MNT" unshare --mount-proc \
-        env -C "$LAB/scratch" mmdebstrap --mode=root --format=directory "$@"
+    # apt finds no signing key under a path with a space, so the tree is made through a plain one.
+    # shellcheck disable=SC2016
+    nsenter --net="$HOST_NET" --mount="$HOST_MNT" unshare --mount-proc sh -c \
+        'mount --bind "$LAB/scratch" "$SOCKETS" && cd "$SOCKETS" && exec "$@"' - \
+        mmdebstrap --mode=root --format=directory "$@"
     pack "$tree" "$archive"
     install -m 644 -o "${OWNER%:*}" -g "${OWNER#*:}" -t "${archive%/*}" "$tree/boot/kernel" "$tree/boot/initrd"
     [ -d "$LAB/layers/$key" ] || mv "$tree" "$LAB/layers/$key"
