@@ -22,6 +22,13 @@ def cache() -> Path:
     return home() / "cache" if os.environ.get("BATCHYARD_HOME") else platformdirs.user_cache_path("batchyard").resolve()
 
 
+def store(file: Path, text: str) -> Path:
+    """Write by rename, so that no reader sees half of it."""
+    draft = file.with_name(f"{file.name}.{os.getpid()}")
+    draft.write_text(text)
+    return draft.replace(file)
+
+
 def private(folder: Path) -> Path:
     """The folder, made if need be, closed to other users."""
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)

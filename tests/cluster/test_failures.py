@@ -42,6 +42,15 @@ def test_a_failed_bake_names_its_cause_and_leaves_nothing(yard):
 
 
 @pytest.mark.long
+def test_the_base_is_fetched_under_a_path_with_spaces(yard):
+    yard.environment["BATCHYARD_CACHE"] = str(yard.home / "an empty cache")
+    yard.write("inventories/sites/naked.yaml", "provider: containers\nbake: false\n")
+    yard.declare('Pool("node")', site="naked")
+    yard.batchyard("image", "build")
+    assert [image["description"] for image in yard.json("image", "list")["images"]] == ["debian-12"]
+
+
+@pytest.mark.long
 def test_a_vm_that_does_not_boot_is_reported_with_its_console(yard):
     breaking = "Link('/usr/sbin/init', '/bin/false', phase='install')"
     yard.write("recipes/x.py", f"from batchyard import *\nx = recipe('x')(lambda *_: [{breaking}])")

@@ -1,11 +1,10 @@
 """Turns a list of changes into one script with its files, and sends that to the node."""
 
-import io
-import tarfile
 from collections.abc import Callable, Sequence
 from importlib.resources import files
 from itertools import groupby
 
+from batchyard.archive import archive
 from batchyard.converge.compare import NOT_ENABLED, Change, content, stamp, stamp_prefix
 from batchyard.converge.ledger import Ledger
 from batchyard.converge.manifest import Manifest, write_manifest
@@ -34,7 +33,7 @@ class Script:
         self._ledger = ledger
         self._manifest = seen.manifest
         self.calls: list[str] = []
-        self.files: list[tuple[bytes, int]] = []
+        self.files: list[tuple[str, bytes, int]] = []
         self._started: list[str] = []
         self._unflushed = False
 
@@ -45,9 +44,9 @@ class Script:
         if names:
             self._call(*words, *names)
 
-    def _attach(self, data: bytes, mode: int = 0o600) -> int:
-        self.files.append((data, mode))
-        return len(self.files) - 1
+    def _attach(self, data: bytes, mode: int = 0o600) -> str:
+        self.files.append((name := str(len(self.files)), data, mode))
+        return name
 
     def claim(self, more: Manifest) -> None:
         """List resources as ours before they are touched."""
@@ -182,22 +181,12 @@ class Script:
                 if row.startswith(b"finished "):
                     on_finished(row.decode().removeprefix("finished "))
 
-        command, stdin = (_UNPACK, _archive(text, attached)) if attached else ("exec sh", text)
+        command, stdin = (_UNPACK, archive([("change", text, 0o600), *attached])) if attached else ("exec sh", text)
         reply = link.run(command, stdin, CHANGE_SECONDS, hear)
         if reply.status:
             log = last_lines(reply.err.decode(errors="replace"))
             step = reply.text.partition("failed to ")[2].strip() or "take the change"
             raise BatchyardError(self._ledger.redact(f"{link.name} could not {step}\n{log}".rstrip()))
-
-
-def _archive(script: bytes, attached: Sequence[tuple[bytes, int]]) -> bytes:
-    archive = io.BytesIO()
-    with tarfile.open(fileobj=archive, mode="w", format=tarfile.GNU_FORMAT) as tar:
-        for name, (data, mode) in [("change", (script, 0o600)), *enumerate(attached)]:
-            info = tarfile.TarInfo(str(name))
-            info.size, info.mode = len(data), mode
-            tar.addfile(info, io.BytesIO(data))
-    return archive.getvalue()
 
 
 def _adds(change: Change) -> bool:

@@ -1,6 +1,5 @@
 """Lets OpenSSH, and all that builds on it, reach the nodes with strict host keys."""
 
-import os
 from pathlib import Path
 
 from batchyard import folders
@@ -9,9 +8,7 @@ from batchyard.model.checks import Page
 
 
 def _write(file: Path, text: str) -> Path:
-    draft = folders.private(file.parent) / f"{file.name}.{os.getpid()}"
-    draft.write_text(text)
-    return draft.replace(file)
+    return folders.store(folders.private(file.parent) / file.name, text)
 
 
 def refresh_known_hosts(live: LiveCluster) -> Path:

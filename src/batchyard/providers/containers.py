@@ -5,6 +5,7 @@ from collections.abc import Collection, Sequence
 from ipaddress import IPv4Network
 from pathlib import Path
 
+from batchyard.folders import store
 from batchyard.model import layout
 from batchyard.model.cluster import DATA_VOLUME
 from batchyard.model.errors import InputError
@@ -19,12 +20,6 @@ from batchyard.tasks import each
 
 _INOTIFY_EACH = 4
 _INOTIFY_LIMIT = Path("/proc/sys/fs/inotify/max_user_instances")
-
-
-def _store(file: Path, text: str) -> None:
-    draft = file.with_suffix(".new")
-    draft.write_text(text)
-    draft.replace(file)
 
 
 class Containers:
@@ -91,7 +86,7 @@ class Containers:
         record = record.owning([disk for disk, _ in names], [volume for _, volumes in names for volume in volumes])
         for part in ("machines", "volumes"):
             (self._folder / part).mkdir(parents=True, exist_ok=True)
-        _store(self._folder / "record.json", record.model_dump_json())
+        store(self._folder / "record.json", record.model_dump_json())
         self._claimed = record
         self._lab.run("bridge", self._bridge, f"{layout.router(record.subnet)}/{record.subnet.prefixlen}")
         return record
@@ -104,7 +99,7 @@ class Containers:
         folder.mkdir(mode=0o700)
         (folder / "seed.tar").write_bytes(seed.archive())
         (folder / "layers").write_text(self._lab.unpack(image.layers) + "\n")
-        _store(folder / "tags.json", (tags := seed.tags(image)).model_dump_json())
+        store(folder / "tags.json", (tags := seed.tags(image)).model_dump_json())
         self.start(shape.node)
         return Machine(tags, "running", "lab")
 
@@ -135,7 +130,7 @@ class Containers:
     def _drop(self, record: Record, names: Collection[str]) -> None:
         each(names, self._remove, at_once=16)
         self._claimed = record.without(names)
-        _store(self._folder / "record.json", self._claimed.model_dump_json())
+        store(self._folder / "record.json", self._claimed.model_dump_json())
 
     def console(self, node: str) -> str:
         file = self._folder / "machines" / node / "console.log"

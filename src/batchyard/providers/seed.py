@@ -2,11 +2,11 @@
 
 import io
 import json
-import tarfile
 import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from batchyard.archive import archive
 from batchyard.model import layout
 from batchyard.providers.protocol import Image, Shape
 from batchyard.providers.stored import Record, Tags
@@ -53,13 +53,7 @@ class Seed:
             ("etc/ssh/ssh_host_ed25519_key.pub", f"{self.host_key.public}\n", 0o644),
             ("etc/ssh/ssh_host_ed25519_key", self.host_key.private, 0o600),
         ]
-        archive = io.BytesIO()
-        with tarfile.open(fileobj=archive, mode="w", format=tarfile.GNU_FORMAT) as tar:
-            for name, text, mode in members:
-                info = tarfile.TarInfo(name)
-                info.size, info.mode = len(data := text.encode()), mode
-                tar.addfile(info, io.BytesIO(data))
-        return archive.getvalue()
+        return archive((name, text.encode(), mode) for name, text, mode in members)
 
     def nocloud(self) -> bytes:
         """For a vendor's image: an ISO for cloud-init's NoCloud source. JSON is YAML."""

@@ -75,6 +75,12 @@ do_libvirtd() {
         { cat /etc/group && echo libvirt-qemu:x:64055:; } >/run/group
         mount --bind /run/passwd /etc/passwd
         mount --bind /run/group /etc/group
+        # libvirtd probes QEMU again at every call, for seconds, if its probe can open /dev/kvm and the owner cannot.
+        if [ -c /dev/kvm ]; then
+            cp -a /dev/kvm /run/kvm
+            chown "$OWNER" /run/kvm
+            mount --bind /run/kvm /dev/kvm
+        fi
         for part in lib:/var/lib log:/var/log cache:/var/cache etc:/etc; do
             mkdir -p "${part%:*}" "${part#*:}/libvirt"
             mount --bind "${part%:*}" "${part#*:}/libvirt"
@@ -89,7 +95,7 @@ auth_unix_rw = "none"
 END
     cat >etc/qemu.conf <<END
 user = "+${OWNER%:*}"
-group = "+$(stat -c %g /dev/kvm 2>/dev/null | grep -vx 0 || echo "${OWNER#*:}")"
+group = "+${OWNER#*:}"
 dynamic_ownership = 0
 security_driver = "none"
 stdio_handler = "file"
