@@ -3,6 +3,8 @@
 # Processes are dear under emulation, so each kind of resource costs at most one or two.
 export LC_ALL=C
 state=/var/lib/batchyard
+newline='
+'
 
 section() { printf '\036%s\n' "$1"; }
 
@@ -12,7 +14,9 @@ basics() {
     . /etc/os-release
     echo "$ID-${VERSION_ID%%.*}"
     section manifest
-    [ ! -e $state/manifest ] || cat $state/manifest
+    manifest=
+    [ ! -e $state/manifest ] || manifest=$(cat $state/manifest)
+    printf %s "$manifest"
     section stamps
     for stamp in "$state"/stamps/*; do echo "${stamp##*/}"; done
 }
@@ -37,34 +41,33 @@ packages_debian() {
     dpkg-query -W -f '${db:Status-Status} ${Package}\n' "$@" 2>/dev/null || [ $? = 1 ]
 }
 
-# `show` is slow, so it is kept for when some unit is not both linked into a target and active.
+# `show` is slow, so it is kept for when some unit is neither linked and active, nor untouched and inactive.
 services() {
     section enabled
-    linked=yes
+    expected=
+    answer=
     for unit; do
-        for link in /etc/systemd/system/*.wants/"$unit" /etc/systemd/system/*.wants/"$unit".service ""; do
-            [ ! -L "$link" ] || break
-        done
-        if [ -e "$link" ]; then echo "$unit"; else linked=; fi
+        case $unit in *.mount | *.socket | *.timer) file=$unit ;; *) file=$unit.service ;; esac
+        for link in /etc/systemd/system/*.wants/"$file" ""; do [ ! -L "$link" ] || break; done
+        if [ -c "/etc/systemd/system/$file" ] || [ -c "/run/systemd/system/$file" ]; then
+            active=masked
+        elif [ -e "$link" ]; then
+            echo "$unit"
+            active=active enabled=enabled
+        else
+            active=inactive enabled=
+            case $manifest in *"\"service $unit\""*) active=ours ;; esac
+            [ ! -e "/lib/systemd/system/$file" ] && [ ! -e "/etc/systemd/system/$file" ] || enabled=disabled
+        fi
+        expected=$expected$active$newline
+        answer="${answer}ActiveState=$active UnitFileState=${enabled-} NeedDaemonReload=no$newline$newline"
     done
     section services
-    if [ -n "$linked" ] && all_active "$@"; then
-        for unit; do printf 'ActiveState=active\nUnitFileState=enabled\nNeedDaemonReload=no\n\n'; done
+    if [ "$(systemctl is-active -- "$@")$newline" = "$expected" ]; then
+        echo "$answer"
     else
         systemctl show -p ActiveState -p UnitFileState -p NeedDaemonReload -- "$@"
     fi
-}
-
-all_active() {
-    wanted=$#
-    for unit; do
-        shift
-        case $unit in *.mount | *.socket | *.timer) set -- "$@" "$unit" ;; *) set -- "$@" "$unit.service" ;; esac
-    done
-    systemctl list-units --plain --no-legend --all -- "$@" | {
-        while read -r _ load active _; do [ "$load $active" != "loaded active" ] || wanted=$((wanted - 1)); done
-        [ "$wanted" = 0 ]
-    }
 }
 
 accounts() {

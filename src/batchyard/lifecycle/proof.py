@@ -125,28 +125,27 @@ def run_jobs(
     results: dict[str, BatchyardError | str] = {node: _BUSY for node in nodes if states[node].has_jobs}
     if not (idle := [node for node in nodes if node not in results]):
         return results
-    head, folder = live.link(live.head), f"/home/{PROOF_USER}/proof-{secrets.token_hex(4)}"
+    head, stem = live.link(live.head), f"/home/{PROOF_USER}/proof-{secrets.token_hex(4)}"
     # The answer comes back through the shared home, so the job proves that too.
-    script = f'#!/bin/sh\nread -r host </proc/sys/kernel/hostname\necho "$(id -un)" >{folder}/"$host".ran\n'
-    answers = f"cd {folder} && grep -lx {PROOF_USER} *.ran 2>/dev/null || :"
-    head.script(f"{_AS_USER} mkdir {folder}", "prepare a job")
+    script = f'#!/bin/sh\nread -r host </proc/sys/kernel/hostname\nid -un >{stem}."$host".ran\n'
+    answers = f"grep -lsx {PROOF_USER} {stem}.*.ran || :"
     waiting: dict[str, str] = {}
     try:
-        submissions = [Submission(PROOF_USER, node, script, f"{folder}/{node}.log") for node in idle]
+        submissions = [Submission(PROOF_USER, node, script, f"{stem}.{node}.log") for node in idle]
         waiting = dict(zip(idle, batch.submit(submissions), strict=True))
         asked = 0.0
-        for waited in polls(JOB_SECONDS, 0.25):
+        for waited in polls(JOB_SECONDS, 0.15):
             # Workers before jobs before answers: what is seen later settles what was seen earlier.
             if ask := waited - asked > 3:
                 asked, states, jobs = waited, batch.workers(), {job.id: job for job in batch.jobs()}
-            ran = {name.removesuffix(".ran") for name in head.script(answers, "read the jobs' answers").split()}
+            ran = {name.split(".")[1] for name in head.script(answers, "read the jobs' answers").split()}
             for node, job_id in list(waiting.items()):
                 state = states.get(node)
                 if node in ran:
                     results[node] = ""
                     del waiting[node]
                 elif ask and job_id not in jobs:
-                    log = last_lines(head.run(f"{_AS_USER} cat {folder}/{node}.log").text, 3).strip()
+                    log = last_lines(head.run(f"{_AS_USER} cat {stem}.{node}.log").text, 3).strip()
                     problem = f"took a job, but its answer did not reach the shared home{f': {log}' if log else ''}"
                     results[node] = explain(live, batch, node, state, problem)
                     del waiting[node]
@@ -159,5 +158,5 @@ def run_jobs(
     finally:
         with suppress(BatchyardError):
             batch.cancel(waiting.values())
-            head.run(f"rm -rf {folder}")
+            head.run(f"rm -f {stem}.*")
     return {node: results[node] for node in nodes}
