@@ -7,7 +7,7 @@ cluster = Cluster(
     site="lab",
     pools=[
         Pool("head", roles=["slurm_server", "ganglia_collector"], cpus=1, memory="1G"),
-        Pool("worker", roles=["slurm_worker", "ganglia_agent"], count=2),
+        Pool("worker", roles=["slurm_worker", "ganglia_agent", "root"], count=2),
     ],
     attributes={"users": {"alice": {}}},
 )

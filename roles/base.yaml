@@ -1,2 +1,2 @@
 description: Names, time, sshd, administrators' keys and volumes. Every node has this role.
-recipes: [volumes, ssh, names.host, names.server, time]
+recipes: [sources, volumes, ssh, names.host, names.server, time]

@@ -1,5 +1,6 @@
 """A project folder that tests drive as a user would: through the installed commands."""
 
+import hashlib
 import json
 import os
 import re
@@ -10,6 +11,7 @@ import time
 from pathlib import Path
 from textwrap import dedent
 
+import pytest
 import testinfra
 
 from batchyard.ssh.keys import KeyPair
@@ -27,6 +29,14 @@ def eventually(condition, seconds=60):
         assert time.monotonic() < end, f"still false after {seconds} s"
         time.sleep(0.3)
     return result
+
+
+def torque_attributes():
+    """Skips the test when there is no Torque to run."""
+    if not (archive := os.environ.get("BATCHYARD_TORQUE_ARCHIVE")):
+        pytest.skip("BATCHYARD_TORQUE_ARCHIVE names no archive of Torque, which no registry has")
+    file = Path(archive).resolve()
+    return {"torque": {"archive": str(file), "sha256": hashlib.sha256(file.read_bytes()).hexdigest()}}
 
 
 def examples(page):

@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from batchyard.model.errors import BatchyardError, InputError
     from batchyard.model.recipe import Attributes, recipe
     from batchyard.model.resources import (
+        Build,
         Command,
         Directory,
         File,
@@ -20,13 +21,14 @@ if TYPE_CHECKING:
         User,
     )
     from batchyard.model.role import Role
-    from batchyard.model.secret import Secret
+    from batchyard.model.secret import Secret, Supplied
     from batchyard.model.site import Site
     from batchyard.model.view import NodeView
 
 __all__ = [
     "Attributes",
     "BatchyardError",
+    "Build",
     "Cluster",
     "Command",
     "Directory",
@@ -43,6 +45,7 @@ __all__ = [
     "Service",
     "Site",
     "Succeeds",
+    "Supplied",
     "Template",
     "User",
     "recipe",

@@ -4,12 +4,14 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
-from batchyard.ssh.link import Link
+from batchyard.ssh.link import Link, line
 
 WorkerState = Literal["idle", "busy", "draining", "down"]
 
 # Starts the reason of every drain that batchyard ends by itself. Any other drain is an administrator's.
 OURS = "batchyard: "
+# Starts the reason of a worker that keeps jobs away by itself, until its file systems are back. It counts as down.
+UNFIT = "unfit: "
 
 
 @dataclass(frozen=True)
@@ -22,7 +24,7 @@ class Worker:
 @dataclass(frozen=True)
 class Job:
     id: str
-    uid: int
+    user: str
     state: Literal["queued", "running"]
     nodes: tuple[str, ...] = ()
 
@@ -36,9 +38,27 @@ class Submission:
     script: str
     log: str
 
+    def piped_into(self, *command: str) -> str:
+        """Shell that gives the script to a command of the user's."""
+        user = line("setpriv", "--reuid", self.user, "--regid", self.user, "--clear-groups", "--reset-env")
+        return f"{line('printf', '%s', self.script)} | {user} {line(*command)}"
+
+
+def in_lots(names: Collection[str]) -> list[list[str]]:
+    """Few enough for one command line each."""
+    ordered = sorted(names)
+    return [ordered[at : at + 500] for at in range(0, len(ordered), 500)]
+
+
+def is_enabled(head: Link, unit: str) -> bool:
+    return not head.run(line("systemctl", "is-enabled", "--quiet", unit)).status
+
 
 class Batch(Protocol):
     """A query that fails raises an error. It never gives an empty answer."""
+
+    def is_installed(self) -> bool:
+        """Whether the head has been set up as this system's server."""
 
     def workers(self) -> dict[str, Worker]: ...
 

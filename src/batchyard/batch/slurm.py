@@ -5,12 +5,11 @@ from collections.abc import Callable, Collection, Sequence
 from functools import cache
 from typing import Literal
 
-from batchyard.batch.protocol import OURS, Job, Submission, Worker, WorkerState
+from batchyard.batch.protocol import OURS, UNFIT, Job, Submission, Worker, WorkerState, in_lots, is_enabled
 from batchyard.model.errors import BatchyardError, last_lines
 from batchyard.ssh.link import Link, line
 from batchyard.tasks import each
 
-_PER_CALL = 500
 _WAITING = ("PENDING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED", "RESV_DEL_HOLD", "SPECIAL_EXIT")
 
 
@@ -27,7 +26,7 @@ def parse_workers(text: str, occupied: Callable[[], Collection[str]]) -> dict[st
             has_jobs = name in occupied()
         state: WorkerState = "down"
         if word in ("drained", "draining", "fail", "failing", "maint", "reserved"):
-            state = "draining"
+            state = "down" if reason.startswith(UNFIT) else "draining"
             reason = f"it is {word}" if reason == "none" else reason
         elif "*" not in flags and word in ("idle", "planned", "allocated", "mixed", "completing"):
             state = "busy" if has_jobs else "idle"
@@ -50,13 +49,13 @@ def expand_hosts(text: str) -> tuple[str, ...]:
 
 
 def parse_jobs(text: str) -> list[Job]:
-    """From squeue's `%A|%U|%T|%N`."""
+    """From squeue's `%A|%u|%T|%N`."""
     jobs = []
     for row in text.splitlines():
-        if not (found := re.fullmatch(r"(\d+)\|(\d+)\|(\w+)\|(.*)", row)):
+        if not (found := re.fullmatch(r"(\d+)\|([^|]+)\|(\w+)\|(.*)", row)):
             raise BatchyardError(f"cannot read this line of squeue: {row!r:.100}")
         state: Literal["queued", "running"] = "queued" if found[3] in _WAITING else "running"
-        jobs.append(Job(found[1], int(found[2]), state, expand_hosts(found[4])))
+        jobs.append(Job(found[1], found[2], state, expand_hosts(found[4])))
     return jobs
 
 
@@ -64,29 +63,28 @@ class Slurm:
     def __init__(self, head: Link) -> None:
         self._head = head
 
+    def is_installed(self) -> bool:
+        return is_enabled(self._head, "slurmctld")
+
     def workers(self) -> dict[str, Worker]:
         text = self._head.script("sinfo --noheader --all --Node -o '%N|%T|%C|%E'", "list Slurm's nodes")
         return parse_workers(text, cache(lambda: {node for job in self.jobs() for node in job.nodes}))
 
     def jobs(self) -> list[Job]:
-        query = "squeue --noheader --all -o '%A|%U|%T|%N'"
+        query = "squeue --noheader --all -o '%A|%u|%T|%N'"
         return parse_jobs(self._head.script(query, "list Slurm's jobs"))
 
     def submit(self, submissions: Sequence[Submission]) -> list[str]:
         calls = [
-            line("printf", "%s", job.script)
-            + " | "
-            + line("setpriv", "--reuid", job.user, "--regid", job.user, "--clear-groups", "--reset-env")
-            + " "
-            + line("sbatch", "--parsable", "--no-requeue", "-t1", "-D/", "-Jbatchyard", "-w", job.node, "-o", job.log)
+            job.piped_into(
+                "sbatch", "--parsable", "--no-requeue", "-t1", "-D/", "-Jbatchyard", "-w", job.node, "-o", job.log
+            )
             for job in submissions
         ]
         return [row.partition(";")[0] for row in self._head.script("\n".join(calls), "submit a job").split()]
 
     def _for_all(self, template: str, names: Collection[str], doing: str, *words: str) -> None:
-        ordered = sorted(names)
-        lists = [",".join(ordered[at : at + _PER_CALL]) for at in range(0, len(ordered), _PER_CALL)]
-        if lists:
+        if lists := [",".join(lot) for lot in in_lots(names)]:
             self._head.script("\n".join(line(*template.format(some).split(), *words) for some in lists), doing)
 
     def cancel(self, jobs: Collection[str]) -> None:

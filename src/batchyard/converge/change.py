@@ -9,6 +9,7 @@ from batchyard.converge.compare import NOT_ENABLED, Change, content, stamp, stam
 from batchyard.converge.ledger import Ledger
 from batchyard.converge.manifest import Manifest, write_manifest
 from batchyard.converge.probe import Seen, SeenService
+from batchyard.converge.target import NETWORK
 from batchyard.model import resources
 from batchyard.model.checks import Listening
 from batchyard.model.errors import BatchyardError, last_lines
@@ -57,6 +58,10 @@ class Script:
         self._call_for(standing, "keep_originals")
         # A file that held a secret counts as one until it has been replaced.
         self.settle({**self._manifest, **{key: note or self._manifest.get(key, "") for key, note in more.items()}})
+
+    def disown(self, changes: Sequence[Change]) -> None:
+        removed = {change.resource for change in changes if not _adds(change)}
+        self.settle({key: note for key, note in self._manifest.items() if key not in removed})
 
     def settle(self, manifest: Manifest) -> None:
         if manifest != self._manifest:
@@ -156,7 +161,7 @@ class Script:
         command = self._wanted.resources[change.resource]
         assert isinstance(command, resources.Command)
         self._call("doing", f'run "{command.name}"')
-        self._call("run_command", command.run, command.unless)
+        self._call("run_command", f". {NETWORK}\n{command.run}" if command.online else command.run, command.unless)
         self._remember([change])
 
     def _remember(self, changes: Sequence[Change]) -> None:

@@ -47,16 +47,19 @@ remember() {
     for stamp; do : >"$state/stamps/$stamp"; done
 }
 
+# A file would keep the SELinux label of the folder that it was unpacked in.
+has_labels() { [ -e /sys/fs/selinux/enforce ]; }
+
 put_file() { # path payload mode owner group validate
     # ln replaces by rename too, and saves a process where the folder exists on the same file system.
-    if [ "$4:$5:$6" = root:root: ] && ln -fT "$payload/$2" "$1" 2>/dev/null; then return; fi
+    if [ "$4:$5:$6" = root:root: ] && ! has_labels && ln -fT "$payload/$2" "$1" 2>/dev/null; then return; fi
     draft=${1%/*}/.batchyard-draft
     install -D -T -m "$3" -o "$4" -g "$5" "$payload/$2" "$draft"
     if [ -n "$6" ]; then
         step="$step: the new file fails its test, so the old one stays"
-        sh -c "$6" validate "$draft" 3>&- 9>&-
+        said=$(sh -c "$6" validate "$draft" 2>&1 3>&- 9>&-) || { printf '%s\n' "$said" && exit 1; }
     fi
-    mv -fT "$draft" "$1"
+    mv -fTZ "$draft" "$1"
     draft=
 }
 
@@ -71,9 +74,10 @@ put_link() { # path target
     ln -sfT -- "$2" "$1"
 }
 
+# The original is copied, since a run that is killed here does this again.
 give_back() {
     if [ -e "$state/originals$1" ] || [ -L "$state/originals$1" ]; then
-        mv -fT "$state/originals$1" "$1"
+        cp -aT --remove-destination "$state/originals$1" "$1"
     elif [ ! -d "$1" ] || [ -L "$1" ]; then
         rm -f "$1"
     fi

@@ -7,7 +7,20 @@ from dataclasses import dataclass, field
 from batchyard.converge.ledger import Ledger
 from batchyard.converge.probe import Seen, SeenEntry, SeenService
 from batchyard.model.errors import BatchyardError
-from batchyard.model.resources import PHASES, Command, Directory, File, Link, Owned, Package, Phase, Service, User
+from batchyard.model.resources import (
+    PHASES,
+    Build,
+    Command,
+    Directory,
+    Entry,
+    File,
+    Link,
+    Owned,
+    Package,
+    Phase,
+    Service,
+    User,
+)
 from batchyard.model.secret import reveal
 from batchyard.model.wanted import Wanted
 
@@ -53,7 +66,7 @@ def stamp(wanted: Wanted, key: str, ledger: Ledger) -> str:
 
 
 def content(file: File, ledger: Ledger) -> bytes:
-    return reveal(file.data, ledger.secrets) if file.secrets else file.data
+    return reveal(file.data, ledger.value_of) if file.secrets else file.data
 
 
 def sha256(file: File, ledger: Ledger) -> str:
@@ -73,6 +86,8 @@ def compare(wanted: Wanted, seen: Seen, ledger: Ledger, phases: Collection[Phase
                 found[resource.key] = _directory(resource, seen.entries.get(resource.name))
             case Link():
                 found[resource.key] = _link(resource, seen.entries.get(resource.name))
+            case Build():
+                found[resource.key] = _build(resource, seen)
             case Package():
                 found[resource.key] = None if resource.name in seen.packages else ("install", "")
             case User():
@@ -108,10 +123,17 @@ def harmless(changes: Collection[Change], wanted: Wanted) -> list[Change]:
     return [change for change in changes if change.resource not in waiting]
 
 
+def stale_sources(wanted: Wanted, seen: Seen) -> list[Change]:
+    """Repositories that are no longer declared. One that is dead would stop every install, so they go first."""
+    return [change for change in _removals(wanted, seen) if change.name.startswith(("/etc/apt/", "/etc/yum.repos.d/"))]
+
+
 def _removals(wanted: Wanted, seen: Seen) -> Iterator[Change]:
-    for key, note in reversed(list(seen.manifest.items())):
+    gone = [key for key in reversed(list(seen.manifest)) if key not in wanted.resources]
+    paths = {entry.name for entry in wanted.of(Entry)} if gone else set()  # a file may give way to a link
+    for key, note in ((key, seen.manifest[key]) for key in gone):
         kind, _, name = key.partition(" ")
-        if key not in wanted.resources and kind != "command" and not name.startswith(KEPT):
+        if kind != "command" and not name.startswith(KEPT) and name not in paths:
             yield Change(key, "stop" if kind == "service" else "remove", "no longer declared", note == "disruptive")
 
 
@@ -144,6 +166,16 @@ def _link(link: Link, entry: SeenEntry | None) -> tuple[str, str] | None:
     if not entry:
         return "create", f"to {link.target}"
     return None if (entry.type, entry.target) == ("l", link.target) else ("update", f"to {link.target}")
+
+
+def _build(build: Build, seen: Seen) -> tuple[str, str] | None:
+    if not (entry := seen.entries.get(build.name)):
+        return "install", ""
+    if entry.type != "l":
+        raise BatchyardError(f"{build.name} was put there by other means, and is left untouched; move it away")
+    if entry.target != build.store:
+        return "install", "its settings are new"
+    return None if f"{build.store}/{build.makes}" in seen.entries else ("install", f"{build.makes} is missing")
 
 
 def _user(user: User, uid: int, seen: Seen, users: dict[int, str], groups: dict[int, str]) -> tuple[str, str] | None:

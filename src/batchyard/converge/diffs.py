@@ -24,6 +24,7 @@ def with_diffs(changes: Sequence[Change], link: Link, wanted: Wanted, seen: Seen
         if isinstance(file := wanted.resources.get(change.resource), File)
         and (change.action == "create" or "content" in change.reason)
         and file.mode & 0o004
+        and not file.secrets
         and (file.name not in seen.entries or seen.entries[file.name].mode & 0o004)
         and seen.manifest.get(file.key) != "secret"
         and len(file.data) <= MOST_BYTES

@@ -23,13 +23,16 @@ def _config() -> list[str]:
 
 @cache
 def sources(system: System) -> tuple[str, ...]:
-    """The host's lines for this Debian release. Empty when it has none, and Debian's own apply."""
+    """The host's mirrors, for this Debian release. Empty when it has none, and Debian's own apply."""
     rows = _ask("apt-get", "indextargets", "--format", "$(REPO_URI) $(RELEASE)", "Origin: Debian", "Component: main")
-    suites = {system.codename, f"{system.codename}-updates", f"{system.codename}-security"}
-    found = {suite: uri for uri, suite in map(str.split, reversed(rows)) if suite in suites and uri.startswith("http")}
-    if system.codename not in found:
+    found = {
+        suite[len(suite.partition("-")[0]) :]: uri
+        for uri, suite in map(str.split, reversed(rows))
+        if suite.partition("-")[2] in ("", "updates", "security") and uri.startswith("http")
+    }
+    if "" not in found or not system.codename:
         return ()
-    return tuple(f"deb {uri} {suite} main" for suite, uri in sorted(found.items()))
+    return tuple(f"deb {uri} {system.codename}{part} main" for part, uri in sorted(found.items()))
 
 
 def options() -> list[str]:

@@ -2,12 +2,14 @@
 
 import secrets
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from importlib.resources import files
 from itertools import count
 
+from batchyard.converge.derive import Identity, derive
 from batchyard.model.errors import BatchyardError, InputError
 from batchyard.model.resources import User
+from batchyard.model.secret import Secret
 from batchyard.model.view import DATA
 from batchyard.ssh.link import Link, line
 
@@ -35,9 +37,17 @@ class Ledger:
     uids: Mapping[str, int] = field(default_factory=dict)
     secrets: Mapping[str, str] = field(default_factory=dict, repr=False)
     proven: Mapping[str, Proven] = field(default_factory=dict)
+    batch_system: str = ""  # that the head was last given; "none" when that was taken away
+    reader: Identity = field(default_factory=Identity)
 
     def __bool__(self) -> bool:
-        return bool(self.uids or self.secrets or self.proven)
+        return bool(self.uids or self.secrets or self.proven or self.batch_system)
+
+    def read_by(self, node: Identity) -> "Ledger":
+        return replace(self, reader=node)
+
+    def value_of(self, secret: Secret) -> str:
+        return derive(self.secrets[secret.name], secret.form, self.reader)
 
     def lacks(self, users: Iterable[User], secret_names: Iterable[str]) -> "Ledger":
         """The entries that must be added for these users and secrets."""
@@ -58,7 +68,7 @@ class Ledger:
         )
 
     def plus(self, more: "Ledger") -> "Ledger":
-        return Ledger({**more.uids, **self.uids}, {**more.secrets, **self.secrets}, {**self.proven, **more.proven})
+        return replace(self, uids={**more.uids, **self.uids}, secrets={**more.secrets, **self.secrets})
 
     def redact(self, text: str) -> str:
         for name, value in self.secrets.items():
@@ -70,6 +80,7 @@ def parse(text: str, node: str) -> Ledger:
     uids: dict[str, int] = {}
     values: dict[str, str] = {}
     proven: dict[str, Proven] = {}
+    batch_system = ""
     for number, row in enumerate(text.splitlines(), 1):
         match row.split(" ", 4):
             case ["format", version] if version != FORMAT:
@@ -82,9 +93,11 @@ def parse(text: str, node: str) -> Ledger:
                 values.setdefault(name, value)
             case ["proven", name, cpus, memory, host_key] if cpus.isdigit() and memory.isdigit():
                 proven[name] = Proven(int(cpus), int(memory), host_key)
+            case ["batch", name]:
+                batch_system = name
             case _:
                 raise BatchyardError(f"{node}: line {number} of {DATA}/batchyard/ledger is damaged")
-    return Ledger(uids, values, proven)
+    return Ledger(uids, values, proven, batch_system)
 
 
 def read(head: Link) -> Ledger | None:
@@ -99,5 +112,6 @@ def append(head: Link, entries: Ledger) -> Ledger:
         *(f"uid {name} {uid}" for name, uid in entries.uids.items()),
         *(f"secret {name} {value}" for name, value in entries.secrets.items()),
         *(f"proven {name} {on.cpus} {on.memory} {on.host_key}" for name, on in entries.proven.items()),
+        *([f"batch {entries.batch_system}"] if entries.batch_system else []),
     ]
     return parse(head.script(_SCRIPT + line("append", DATA, FORMAT, *rows), "write the ledger"), head.name)

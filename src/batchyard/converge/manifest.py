@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from batchyard.model.errors import BatchyardError
-from batchyard.model.resources import Directory, File, Package, Resource, Service
+from batchyard.model.resources import Build, Directory, File, Package, Resource, Service
 
 FORMAT = 1
 
@@ -14,14 +14,15 @@ Manifest = Mapping[str, str]
 
 
 def manifest_of(resources: Iterable[Resource]) -> dict[str, str]:
-    """Packages and directories are never removed, so they are not listed."""
+    """Packages, builds and directories are never removed, so they are not listed."""
 
     def note(resource: Resource) -> str:
-        if isinstance(resource, File) and resource.secrets:
+        if isinstance(resource, File) and resource.is_secret:
             return "secret"
         return "disruptive" if isinstance(resource, Service) and resource.disruptive else ""
 
-    return {resource.key: note(resource) for resource in resources if not isinstance(resource, Package | Directory)}
+    kept = Package | Build | Directory
+    return {resource.key: note(resource) for resource in resources if not isinstance(resource, kept)}
 
 
 def write_manifest(manifest: Manifest) -> bytes:

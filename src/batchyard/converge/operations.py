@@ -17,20 +17,22 @@ from pyinfra.connectors.base import BaseConnector
 from pyinfra.connectors.ssh import SSHConnector
 from pyinfra.connectors.util import CommandOutput
 from pyinfra.context import ctx_config, ctx_host, ctx_inventory, ctx_state
-from pyinfra.operations import apt, server
+from pyinfra.operations import apt, dnf, server
 
-from batchyard.converge.mirror import lent_mirrors
-from batchyard.converge.target import Target
+from batchyard.converge.network import lent_network
+from batchyard.converge.target import NETWORK, Target
 from batchyard.model.errors import BatchyardError, last_lines
+from batchyard.model.resources import Resource
 
 _serial = count(1)
 
 
 class LinkConnector(SSHConnector):
-    """pyinfra's SSH connector, on a connection that batchyard makes. apt fetches through the controller."""
+    """pyinfra's SSH connector, on a connection that batchyard makes. apt and dnf fetch through the controller."""
 
     target: Target
     quiet_daemons = False
+    resources: Sequence[Resource] = ()
     complaint = ""
 
     def connect(self) -> None:
@@ -45,11 +47,9 @@ class LinkConnector(SSHConnector):
         target = self.target
         self.client = target.link.client()  # type: ignore[assignment]
         with ExitStack() as stack:
-            if re.search(r"(?<![\w/.-])apt(-get)? ", str(command)):
-                lent = lent_mirrors(
-                    target.link, target.system, own_sources=target.own_sources, quiet_daemons=self.quiet_daemons
-                )
-                arguments["_env"] = stack.enter_context(lent) | dict(arguments.get("_env") or {})
+            if re.search(r"(?<![\w/.-])(apt|apt-get|dnf) ", str(command)):
+                stack.enter_context(lent_network(target, self.resources, quiet_daemons=self.quiet_daemons))
+                command = StringCommand(f"{{ [ ! -r {NETWORK} ] || . {NETWORK}; }} &&", command)
             ok, output = super().run_shell_command(command, print_output, print_input, **arguments)
         if not ok:
             self.complaint = last_lines(output.stderr or output.stdout)
@@ -98,9 +98,13 @@ def _host(target: Target, *, execute: bool, folder: Path | None = None) -> Itera
         del state.ops[host], state.meta[host], state.results[host]
 
 
-def install_packages(target: Target, names: Sequence[str]) -> None:
+def install_packages(target: Target, names: Sequence[str], resources: Sequence[Resource]) -> None:
     with _host(target, execute=True) as host:
-        host.connector.quiet_daemons = True  # type: ignore[attr-defined]
+        host.connector.quiet_daemons, host.connector.resources = True, resources  # type: ignore[attr-defined]
+        if target.system.family == "el":
+            options = "--setopt=install_weak_deps=False"
+            dnf.packages(name=f"Install {', '.join(names)}", packages=list(names), extra_install_args=options)
+            return
         server.shell(
             name="Finish interrupted installs",
             commands=["DEBIAN_FRONTEND=noninteractive dpkg --force-confold --configure -a || true"],

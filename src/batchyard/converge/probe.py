@@ -6,7 +6,7 @@ from importlib.resources import files
 
 from batchyard.converge.manifest import Manifest, read_manifest
 from batchyard.model.errors import BatchyardError
-from batchyard.model.resources import Command, Entry, File, Package, Service, User
+from batchyard.model.resources import Build, Command, Entry, File, Package, Service, User
 from batchyard.model.wanted import Wanted
 from batchyard.ssh.link import Link, line
 
@@ -58,6 +58,7 @@ def questions(wanted: Wanted) -> str:
         ("services", Service),
     ):
         names = [resource.name for resource in wanted.of(kind)]
+        names += [f"{build.store}/{build.makes}" for build in wanted.of(Build) if kind is Entry]
         calls += [line(call, *names[at : at + _PATHS_PER_CALL]) for at in range(0, len(names), _PATHS_PER_CALL)]
     if any(wanted.of(User)):
         calls.append("accounts")

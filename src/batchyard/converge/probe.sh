@@ -12,6 +12,7 @@ basics() {
     section system
     # shellcheck disable=SC1091
     . /etc/os-release
+    case ${PLATFORM_ID-} in platform:el*) ID=el ;; esac
     echo "$ID-${VERSION_ID%%.*}"
     section manifest
     manifest=
@@ -39,6 +40,11 @@ packages_debian() {
     section packages
     # shellcheck disable=SC2016
     dpkg-query -W -f '${db:Status-Status} ${Package}\n' "$@" 2>/dev/null || [ $? = 1 ]
+}
+
+packages_el() {
+    section packages
+    rpm -q --qf 'installed %{NAME}\n' "$@" || :
 }
 
 # `show` is slow, so it is kept for when some unit is neither linked and active, nor untouched and inactive.

@@ -1,4 +1,4 @@
-"""A small HTTP proxy for apt. It passes requests on as they come, so apt's pipelining hides the mirror's latency."""
+"""A small HTTP proxy for nodes. It passes requests on as they come, so apt's pipelining hides a mirror's latency."""
 
 import base64
 import http.client
@@ -20,6 +20,9 @@ from batchyard.tasks import Task
 
 _SECONDS = 120
 _LOGIN = "Proxy-Authorization"
+_MOST_BODY = 1 << 20  # git's requests stay under this
+
+Endpoint = tuple[str, int]
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,7 @@ class _Request:
     method: str
     target: str
     headers: http.client.HTTPMessage
+    body: bytes
 
     @property
     def url(self) -> SplitResult:
@@ -39,7 +43,11 @@ class _Request:
             headers.append((_LOGIN, basic(unquote(proxy.username), unquote(proxy.password or ""))))
         target = self.target if proxy else self.url._replace(scheme="", netloc="").geturl()
         rows = [f"{self.method} {target} HTTP/1.1", *(f"{name}: {value}" for name, value in headers), "", ""]
-        return "\r\n".join(rows).encode("latin-1")
+        return "\r\n".join(rows).encode("latin-1") + self.body
+
+
+def endpoint(url: SplitResult) -> Endpoint:
+    return url.hostname or "", url.port or (443 if url.scheme == "https" else 80)
 
 
 def basic(user: str, password: str) -> str:
@@ -58,16 +66,19 @@ def is_controllers_own(host: str) -> bool:
 
 def _read(stream: Any) -> _Request | None:
     match stream.readline(8192).decode("latin-1").split():
-        case ["GET" | "CONNECT" as method, target, _]:
-            return _Request(method, target, http.client.parse_headers(stream))
+        case ["GET" | "HEAD" | "POST" | "CONNECT" as method, target, _]:
+            headers = http.client.parse_headers(stream)
+            if 0 <= (length := int(headers.get("Content-Length", 0))) <= _MOST_BODY:
+                return _Request(method, target, headers, stream.read(length))
     return None
 
 
-def serve(client: paramiko.Channel | socket.socket, password: str, mirrors: Collection[str | None]) -> None:
+def serve(client: paramiko.Channel | socket.socket, password: str, named: Collection[Endpoint]) -> None:
     """One connection, to one host. Other users of the node reach the port too, hence the password."""
 
     def answer(status: str) -> None:
-        client.sendall(f"HTTP/1.1 {status}\r\nContent-Length: 0\r\n\r\n".encode("ascii", "replace"))
+        headers = 'Proxy-Authenticate: Basic realm="batchyard"\r\nConnection: close\r\nContent-Length: 0'
+        client.sendall(f"HTTP/1.1 {status}\r\n{headers}\r\n\r\n".encode("ascii", "replace"))
 
     with client, suppress(OSError, EOFError, ValueError, http.client.HTTPException):
         stream = client.makefile("rb")
@@ -77,16 +88,14 @@ def serve(client: paramiko.Channel | socket.socket, password: str, mirrors: Coll
         if not secrets.compare_digest(first.headers.get(_LOGIN, "").encode(), basic("node", password).encode()):
             answer("407 A password is needed")
             return
-        if not host or (host not in mirrors and is_controllers_own(host)):
+        if not host or (endpoint(url) not in named and is_controllers_own(host)):
             answer("403 The controller's own addresses are not lent")
             return
         through = None if urllib.request.proxy_bypass(host) else hostapt.proxies().get(url.scheme)
         proxy = urlsplit(through) if through else None
         hop = proxy or url
         try:
-            server = socket.create_connection(
-                (hop.hostname, hop.port or (443 if hop.scheme == "https" else 80)), _SECONDS
-            )
+            server = socket.create_connection(endpoint(hop), _SECONDS)
         except OSError as error:
             answer(f"502 The controller cannot reach {hop.hostname}: {error}")
             return
@@ -105,7 +114,7 @@ def serve(client: paramiko.Channel | socket.socket, password: str, mirrors: Coll
 
 def _pass_on(first: _Request, stream: Any, server: socket.socket, proxy: SplitResult | None) -> None:
     request: _Request | None = first
-    while request and request.method == "GET" and request.url.netloc == first.url.netloc:
+    while request and request.method != "CONNECT" and request.url.netloc == first.url.netloc:
         server.sendall(request.onward(proxy))
         request = _read(stream)
     server.shutdown(socket.SHUT_WR)  # apt connects anew for what is left unanswered

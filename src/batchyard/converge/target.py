@@ -5,6 +5,9 @@ from dataclasses import dataclass
 from batchyard.model.system import System
 from batchyard.ssh.link import Link
 
+# While the node is lent the controller's network, a shell of root's that reads this file fetches through it.
+NETWORK = "/run/batchyard-network/environment"
+
 
 @dataclass(frozen=True)
 class Target:

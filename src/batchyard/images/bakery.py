@@ -1,21 +1,21 @@
-"""Makes the image that a node boots: a base system, and over it a layer with the node's install phase."""
+"""Makes the image that a node boots: a base system, a layer with the node's install phase, and one for each build."""
 
-import hashlib
 import shlex
 import shutil
 import uuid
-from dataclasses import dataclass
-from functools import cache as memoized
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
-from batchyard.converge import hostapt
+from batchyard.converge import builds, hostapt
 from batchyard.converge.probe import probe
 from batchyard.converge.stages import install
 from batchyard.converge.target import Target
 from batchyard.images import cache
-from batchyard.model.errors import BatchyardError, InputError, listed
-from batchyard.model.resources import Package
+from batchyard.images.order import BASE_FILES, BASE_PACKAGES, BASE_SCRIPTS, SCRIPTS, Order, check_vendor_image
+from batchyard.model.errors import BatchyardError, listed
+from batchyard.model.resources import Build, Package
 from batchyard.model.schema import GIB, MIB, shown_size
 from batchyard.model.site import VendorImage
 from batchyard.model.system import System
@@ -28,57 +28,7 @@ from batchyard.providers.protocol import Image, Shape
 from batchyard.providers.stored import Record
 from batchyard.ssh.keys import KeyPair
 from batchyard.ssh.link import Link
-from batchyard.tasks import Once, blocking
-
-_HERE = Path(__file__).parent
-_BASE_PACKAGES = (
-    *("systemd", "systemd-sysv", "udev", "dbus", "kmod", "linux-image-cloud-amd64", "tiny-initramfs", "e2fsprogs"),
-    *("openssh-server", "iproute2", "procps", "sudo", "ca-certificates", "netbase", "less", "nano", "rsync"),
-)
-_BASE_FILES = {"boot.sh": "/usr/local/sbin/batchyard-boot", "batchyard-boot.service": "/etc/systemd/system/"}
-_BASE_SCRIPTS = ("base.sh", "seal.sh")
-
-
-@memoized
-def _base_key(system: System) -> str:
-    return cache.key_of(
-        system.name, _BASE_PACKAGES, [(_HERE / name).read_text() for name in (*_BASE_FILES, *_BASE_SCRIPTS)]
-    )
-
-
-@dataclass(frozen=True)
-class Order:
-    """What an image is to be. With no `install` it is naked: the node installs its packages after it boots."""
-
-    system: System
-    vendor: VendorImage | None = None
-    install: Wanted | None = None
-    label: str = ""
-
-    @property
-    def keys(self) -> tuple[str, ...]:
-        """Of each layer, from the base up. The last names the image."""
-        base = self.vendor.sha256[:16] if self.vendor else _base_key(self.system)
-        if not self.install:
-            return (base,)
-        resources = sorted((key, resource.fingerprint) for key, resource in self.install.resources.items())
-        return base, cache.key_of(base, resources, sorted(self.install.watches.items()))
-
-
-def check_vendor_image(vendor: VendorImage) -> None:
-    if (cache.folder(vendor.sha256[:16]) / "vendor.qcow2").exists():
-        return
-    if not vendor.path.is_file():
-        raise InputError(f"there is no image {vendor.path}")
-    with vendor.path.open("rb") as file:
-        header = file.read(16)
-        file.seek(0)
-        if (actual := blocking(hashlib.file_digest, file, "sha256").hexdigest()) != vendor.sha256:
-            raise InputError(f"the image {vendor.path} has the SHA-256 sum {actual}, not {vendor.sha256}")
-    if header[:4] != b"QFI\xfb" or any(header[8:]):
-        raise InputError(
-            f"the image {vendor.path} is not a qcow2 disk that stands alone; use qemu-img convert -O qcow2"
-        )
+from batchyard.tasks import Once, blocking, each
 
 
 class Bakery:
@@ -87,65 +37,112 @@ class Bakery:
         self._progress = progress
         self._once = Once()
 
-    def image(self, order: Order, disk: int | None) -> Image:
+    def image(self, order: Order, size: int | None) -> Image:
         """The image, from the cache or baked now. VMs need it as a disk of the given size."""
-        keys = order.keys
-        return self._once((keys, disk), lambda: self._image(order, keys, disk))
-
-    def _image(self, order: Order, keys: tuple[str, ...], size: int | None) -> Image:
+        key = order.keys[-1]
         if vendor := order.vendor:
-            copy = cache.ensure(keys[0], "vendor.qcow2", vendor.path.name, lambda draft: self._copy(vendor, draft))
-            return Image(keys[0], disk=copy)
-        bootstrap = partial(self._bootstrap, order.system)
-        base = self._once(keys[0], lambda: cache.ensure(keys[0], cache.LAYER, order.system.name, bootstrap))
-        layers = [base]
-        description = f"{order.system.name} for {order.label}"
-        if order.install:
-            layers.append(cache.ensure(keys[1], cache.LAYER, description, lambda draft: self._bake(order, base, draft)))
+            return Image(key, disk=self._ensure(key, "vendor.qcow2", vendor.path.name, partial(self._copy, vendor)))
+        layers = self._layers(order)
         if size is None:
-            return Image(keys[-1], tuple(layers))
+            return Image(key, layers)
 
         def make_disk(draft: Path) -> None:
-            self._begin(subject := f"disk for {order.label}", f"writing a file system of {shown_size(size)}", "libvirt")
-            self._lab.run("disk", self._lab.unpack(layers), size, draft)
-            self._progress.step(subject, "done", last=True)
+            with self._working(f"disk for {order.label}", f"writing a file system of {shown_size(size)}", "libvirt"):
+                self._lab.run("disk", self._lab.unpack(layers), size, draft)
 
-        disk = cache.ensure(keys[-1], f"disk-{size // MIB}M.qcow2", description, make_disk)
-        return Image(keys[-1], tuple(layers), disk, base.with_name("kernel"), base.with_name("initrd"))
+        disk = self._ensure(key, f"disk-{size // MIB}M.qcow2", f"{order.system.name} for {order.label}", make_disk)
+        return Image(key, layers, disk, layers[0].with_name("kernel"), layers[0].with_name("initrd"))
 
-    def _begin(self, subject: str, text: str, purpose: str = "containers") -> None:
-        self._lab.start(self._progress, purpose)
+    def build(self, build: Build, system: System, node: Target | None = None) -> Path:
+        """The build's archive: from the cache, or made now on the node or else in a container."""
+        wanted = Wanted.of_build(build, system)
+
+        def make(target: Target) -> None:
+            self._install(target, wanted, node)
+            builds.make(target, build, cache.log(build.id))
+
+        def on_node(draft: Path) -> None:
+            assert node
+            with self._working(build.name, f"building on {node.link.name}; this happens once", None):
+                make(node)
+                builds.pack(node.link, build, draft)
+
+        def in_container(draft: Path) -> None:
+            tools = wanted.only(lambda resource: isinstance(resource, Package | Build) or resource.phase == "sources")
+            layers = self._layers(Order(system, install=tools, label=f"building {build.name}"))
+            with self._working(build.name, "building; this happens once"):
+                self._in_container(system, layers, make, draft, [build.store[1:], build.name[1:]])
+
+        return self._ensure(build.id, cache.LAYER, f"{build.name} for {system.name}", on_node if node else in_container)
+
+    def _ensure(self, key: str, name: str, description: str, make: Callable[[Path], None]) -> Path:
+        return self._once((key, name), lambda: cache.ensure(key, name, description, make))
+
+    def _layers(self, order: Order) -> tuple[Path, ...]:
+        system = order.system
+        base = self._ensure(order.keys[0], cache.LAYER, system.name, partial(self._bootstrap, system))
+        steps = [partial(self.build, build, system) for build in order.builds]
+        if order.baked:
+            bake = partial(self._bake, order, base)
+            steps.insert(0, partial(self._ensure, order.keys[1], cache.LAYER, f"{system.name} for {order.label}", bake))
+        return base, *each(steps, lambda step: step())
+
+    @contextmanager
+    def _working(self, subject: str, text: str, purpose: str | None = "containers") -> Iterator[None]:
+        if purpose:
+            self._lab.start(self._progress, purpose)
         self._progress.step(subject, text)
+        try:
+            yield
+        except BatchyardError:
+            self._progress.step(subject, "failed", last=True)
+            raise
+        self._progress.step(subject, "done", last=True)
 
     def _copy(self, vendor: VendorImage, draft: Path) -> None:
         check_vendor_image(vendor)
         blocking(shutil.copyfile, vendor.path, draft)
 
     def _bootstrap(self, system: System, draft: Path) -> None:
-        self._begin(subject := f"image {system.name}", "fetching the base system; this happens once")
         key = draft.parent.name
-        hooks = [f'install -m 644 {shlex.quote(str(_HERE / name))} "$1"{path}' for name, path in _BASE_FILES.items()]
-        hooks += [f'chroot "$1" sh <{shlex.quote(str(_HERE / name))}' for name in _BASE_SCRIPTS]
-        self._lab.run(
-            "bootstrap",
-            key,
-            draft,
-            "--variant=minbase",
-            f"--include={','.join(_BASE_PACKAGES)}",
-            *(f"--aptopt={option}" for option in hostapt.options()),
-            *(f"--customize-hook={hook}" for hook in hooks),
-            system.codename,
-            key,
-            *hostapt.sources(system),
-            environment={f"{scheme}_proxy": url for scheme, url in hostapt.proxies().items()},
-        )
-        self._progress.step(subject, "done", last=True)
+        hooks = [f'install -m 644 {shlex.quote(str(SCRIPTS / name))} "$1"{path}' for name, path in BASE_FILES.items()]
+        hooks += [f'chroot "$1" sh <{shlex.quote(str(SCRIPTS / name))}' for name in BASE_SCRIPTS]
+        with self._working(f"image {system.name}", "fetching the base system; this happens once"):
+            self._lab.run(
+                "bootstrap",
+                key,
+                draft,
+                "--variant=minbase",
+                f"--include={','.join(BASE_PACKAGES)}",
+                *(f"--aptopt={option}" for option in hostapt.options()),
+                *(f"--customize-hook={hook}" for hook in hooks),
+                system.codename,
+                key,
+                *hostapt.sources(system),
+                environment={f"{scheme}_proxy": url for scheme, url in hostapt.proxies().items()},
+            )
 
     def _bake(self, order: Order, base: Path, draft: Path) -> None:
-        """Boot the base in a container, and converge its install phase as any naked node's."""
-        assert order.install
-        packages = [package.name for package in order.install.of(Package)]
-        self._begin(subject := f"image for {order.label}", f"installing {listed(packages, 4) or 'files'}")
+        """Converge the install phase as on any naked node."""
+        wanted = order.baked
+        assert wanted
+
+        def work(target: Target) -> None:
+            self._install(target, wanted)
+            target.link.script((SCRIPTS / "seal.sh").read_text(), "be sealed")
+
+        packages = [package.name for package in wanted.of(Package)]
+        with self._working(f"image for {order.label}", f"installing {listed(packages, 4) or 'files'}"):
+            self._in_container(order.system, [base], work, draft, ["."])
+
+    def _install(self, target: Target, wanted: Wanted, node: Target | None = None) -> None:
+        supply = partial(self.build, system=target.system, node=node)
+        install(target, wanted, probe(target.link, wanted), lambda *_: None, supply)
+
+    def _in_container(
+        self, system: System, layers: Sequence[Path], work: Callable[[Target], None], draft: Path, keep: Sequence[str]
+    ) -> None:
+        """Boot the layers, do the work, and pack what it changed under the paths to keep."""
         name, node, key = f"_{draft.parent.name}", "builder", KeyPair.generate()
         builder = Containers(name, self._lab)
         builder.release(delete_data=True)
@@ -153,18 +150,11 @@ class Bakery:
         shape = Shape(node, str(subnet[2]), cpus=1, memory=GIB, disk=GIB)
         try:
             builder.claim(Record(cluster=name, cluster_id=str(uuid.uuid4()), head=node, subnet=subnet), [shape])
-            machine = builder.create(shape, Image(base.parent.name, (base,)), [key.public])
-            link = Link(f"the {subject}", shape.address, machine.tags.host_key, self._lab, key.signer)
+            machine = builder.create(shape, Image(name, tuple(layers)), [key.public])
+            link = Link(f"the {system.name} builder", shape.address, machine.tags.host_key, self._lab, key.signer)
             await_ssh(link, builder, node, seconds=120)
-            install(
-                Target(link, order.system, disposable=True), order.install, probe(link, order.install), lambda *_: None
-            )
-            link.script((_HERE / "seal.sh").read_text(), "be sealed")
+            work(Target(link, system, disposable=True))
             link.close()
-            builder.export(node, draft)
-        except BatchyardError:
-            self._progress.step(subject, "failed", last=True)
-            raise
+            builder.export(node, draft, keep)
         finally:
             builder.release(delete_data=True)
-        self._progress.step(subject, "done", last=True)

@@ -15,9 +15,12 @@ PasswordAuthentication no
 END
 
 # Debian's own sources, in place of the mirror and the names of the host that baked this.
-sed -n 's/^\(deb .* main\).*/\1/p' /usr/share/doc/apt/examples/sources.list >/etc/apt/sources.list
+# shellcheck disable=SC1091
+. /etc/os-release
+url=$(grep -rhoE -m1 'http://[^ /]+/debian' /usr/share/doc/apt/examples/*sources* | sed 1q)
+printf 'deb %s main\n' "$url $VERSION_CODENAME" "$url $VERSION_CODENAME-updates" \
+    "$url-security $VERSION_CODENAME-security" >/etc/apt/sources.list
 rm -f /etc/apt/apt.conf.d/99mmdebstrap /etc/resolv.conf /etc/hostname
-echo "127.0.0.1 localhost" >/etc/hosts
 echo "LANG=C.UTF-8" >/etc/default/locale
 
 set -- /boot/vmlinuz-*

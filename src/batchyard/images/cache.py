@@ -32,6 +32,10 @@ def folder(key: str) -> Path:
     return folders.cache() / "images" / key
 
 
+def log(key: str) -> Path:
+    return folders.cache() / "logs" / f"{key}.log"
+
+
 def _lock(key: str) -> Path:
     return folders.cache() / "locks" / key
 
@@ -77,3 +81,4 @@ def delete(keys: Collection[str]) -> None:
     for key in keys:
         with file_lock(_lock(key)):
             shutil.rmtree(folder(key))
+            log(key).unlink(missing_ok=True)

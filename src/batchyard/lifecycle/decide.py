@@ -4,7 +4,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from batchyard.converge.compare import Change
-from batchyard.images.bakery import Order, check_vendor_image
+from batchyard.images.order import Order, check_vendor_image
 from batchyard.lifecycle.deploys import load_deploys
 from batchyard.lifecycle.live import LiveCluster
 from batchyard.lifecycle.outcome import MACHINE
@@ -21,6 +21,11 @@ class Decision:
     start: list[str]
     remove: list[str]
     notes: list[str]
+    lacking: list[str]  # files that the site has yet to supply
+
+    @property
+    def refusal(self) -> InputError | None:
+        return InputError("\n".join(self.lacking)) if self.lacking else None
 
     def machine_change(self, node: str) -> Change | None:
         if shape := self.create.get(node):
@@ -55,11 +60,14 @@ def decide(live: LiveCluster, only: Collection[str] | None = None) -> Decision:
         live.provider.check(list(create.values()), start)
         if not live.blueprint.site.embedded:
             live.login.signer()
-    for vendor in {live.blueprint.slots[node].vendor_image for node in create}:
-        if vendor:
+    lacking = list(live.renderer.supplies.lacking)
+    for vendor in filter(None, {live.blueprint.slots[node].vendor_image for node in create}):
+        try:
             check_vendor_image(vendor)
+        except InputError as error:
+            lacking.append(str(error))
     notes = _pending(live, [node for node in nodes if node not in create]) + live.renderer.misspelt_overrides()
-    return Decision(nodes, servers, create, start, live.surplus if only is None else [], notes)
+    return Decision(nodes, servers, create, start, live.surplus if only is None else [], notes, lacking)
 
 
 def shape_of(live: LiveCluster, node: str) -> Shape:
@@ -68,11 +76,16 @@ def shape_of(live: LiveCluster, node: str) -> Shape:
     return Shape(node, member.address, pool.cpus, pool.memory, pool.disk, member.profile.volumes)
 
 
+def bakes(live: LiveCluster, node: str) -> bool:
+    return live.blueprint.site.bake and not live.blueprint.slots[node].vendor_image
+
+
 def order_of(live: LiveCluster, node: str) -> Order:
     profile = live.blueprint.slots[node]
-    bake = live.blueprint.site.bake and not profile.vendor_image
     label = node if profile.is_head and profile.pool.count[1] > 1 else profile.pool.name
-    return Order(profile.system, profile.vendor_image, live.wanted(node).install_phase() if bake else None, label)
+    return Order(
+        profile.system, profile.vendor_image, live.wanted(node).install_phase() if bakes(live, node) else None, label
+    )
 
 
 def _in_order(live: LiveCluster) -> list[str]:

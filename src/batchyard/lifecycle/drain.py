@@ -1,10 +1,11 @@
-"""Empties workers before something that would disturb their jobs."""
+"""Keeps jobs from harm by a change to their worker, their user or their batch system."""
 
 from collections.abc import Collection
 
+from batchyard.batch.choose import ADAPTERS
 from batchyard.batch.protocol import OURS
 from batchyard.lifecycle.live import LiveCluster
-from batchyard.model.errors import BatchyardError
+from batchyard.model.errors import BatchyardError, InputError, listed
 from batchyard.tasks import polls
 
 DRAIN_SECONDS = 10
@@ -27,3 +28,30 @@ def drain(live: LiveCluster, nodes: Collection[str], purpose: str) -> dict[str, 
             break
     advice = "It takes no new ones. Run up again when they have ended."
     return {node: BatchyardError(f"{node} still runs jobs, so batchyard did not {purpose}.\n{advice}") for node in busy}
+
+
+def requeue_lost_jobs(live: LiveCluster, node: str) -> None:
+    """For a worker on a new machine, before it joins. A server that finds jobs missing there might drop them."""
+    if (batch := live.batch()) and any(node in job.nodes for job in batch.jobs() if job.state == "running"):
+        worker = batch.workers().get(node)
+        batch.write_off([node], worker.reason if worker and worker.state == "draining" else f"{OURS}its machine is new")
+
+
+def hold_jobs_of(live: LiveCluster, users: Collection[str]) -> list[str]:
+    """A removed user's queued jobs must not start, and must not be lost either. Gives a note if there are any."""
+    if not (users and (batch := live.batch())):
+        return []
+    try:
+        batch.hold(held := [job.id for job in batch.jobs() if job.user in users and job.state == "queued"])
+    except BatchyardError:
+        return []  # a scheduler that is down must not keep access from being revoked
+    return [f"The queued jobs of {listed(users)} are on hold: {listed(held)}."] if held else []
+
+
+def refuse_to_strand_jobs(live: LiveCluster, former: str) -> None:
+    """A batch system goes only when it is empty. On a head that was made anew, its queue stays on the data volume."""
+    if former not in ADAPTERS or not (batch := ADAPTERS[former](live.link(live.head))).is_installed():
+        return
+    advice = "Wait for them or cancel them, then run up again."
+    if jobs := [job.id for job in batch.jobs()]:
+        raise InputError(f"{former} is no longer declared, but it still has jobs ({listed(jobs)}).\n{advice}")

@@ -10,6 +10,7 @@ from typing import Self
 from batchyard import folders
 from batchyard.batch.choose import ADAPTERS
 from batchyard.batch.protocol import Batch
+from batchyard.converge.derive import Identity
 from batchyard.converge.target import Target
 from batchyard.model import layout
 from batchyard.model.cluster import Cluster
@@ -106,16 +107,21 @@ class LiveCluster:
     def topology(self) -> Topology:
         if self._topology is None:
             record, site = self.wanted_record(), self.blueprint.site
-            nodes = {name: Node(name, record.addresses[name], self.blueprint.slots[name]) for name in self.members}
+            nodes = {name: self._node(name, record.addresses[name]) for name in self.members}
             router = str(layout.router(record.subnet)) if site.routed else None
-            containers = site.provider == "containers"
+            containers, system = site.provider == "containers", self.blueprint.batch_system
             self._topology = Topology(
-                self.name, nodes, nodes[self.head], record.subnet, router, containers, self._keys()
+                self.name, nodes, nodes[self.head], record.subnet, router, containers, self._keys(), system
             )
             if self._topology != self._rendered:
                 self._rendered, self.renderer = self._topology, Renderer(self.blueprint.folder, self._topology)
                 self._wanted: dict[str, Wanted] = {}
         return self._topology
+
+    def _node(self, name: str, address: str) -> Node:
+        profile, machine = self.blueprint.slots[name], self.observation.machines.get(name)
+        size = machine.tags if machine else profile.pool
+        return Node(name, address, profile, size.cpus, size.memory)
 
     def _keys(self) -> tuple[str, ...]:
         if not self.blueprint.site.embedded:
@@ -152,6 +158,10 @@ class LiveCluster:
         profile = self.blueprint.slots[node]
         groups = (profile.pool.name, *profile.roles)
         return Target(self.link(node), profile.system, own_sources=bool(profile.vendor_image), groups=groups)
+
+    def identity(self, node: str) -> Identity:
+        tags = self.observation.machines[node].tags
+        return Identity((node, tags.address), tags.host_key)
 
     def batch(self) -> Batch | None:
         """None for a cluster with no batch system."""

@@ -12,7 +12,7 @@ from batchyard.lifecycle.deploys import run_deploys
 from batchyard.lifecycle.live import LiveCluster
 from batchyard.lifecycle.outcome import Outcome
 from batchyard.model.errors import BatchyardError, InputError
-from batchyard.model.resources import PHASES, File, Phase, User
+from batchyard.model.resources import BAKED, PHASES, File, Phase, User
 from batchyard.tasks import Task, each
 
 AT_ONCE = 64
@@ -22,7 +22,7 @@ def ledger_gaps(live: LiveCluster, ledger: Ledger) -> Ledger:
     """The uids and secrets that the members need and the ledger lacks."""
     resources = {id(found): found for node in live.topology.nodes for found in live.wanted(node).resources.values()}
     users = [resource for resource in resources.values() if isinstance(resource, User)]
-    secrets = {name for file in resources.values() if isinstance(file, File) for name in file.secrets}
+    secrets = {secret.name for file in resources.values() if isinstance(file, File) for secret in file.secrets}
     try:
         return ledger.lacks(users, secrets)
     except InputError as error:
@@ -59,8 +59,8 @@ def plan(live: LiveCluster, only: Collection[str] | None = None, *, diffs: bool 
             outcome.notes.append(
                 f"{node}: only its install phase was compared, as the rest needs the head's data volume."
             )
-            phases = ["install"]
-        changes = compare(wanted, seen, ledger or Ledger(), phases)
+            phases = BAKED
+        changes = compare(wanted, seen, (ledger or Ledger()).read_by(live.identity(node)), phases)
         if diffs:
             changes = with_diffs(changes, link, wanted, seen, ledger or Ledger())
         deploys = live.blueprint.slots[node].deploys if whole else ()
@@ -76,4 +76,6 @@ def plan(live: LiveCluster, only: Collection[str] | None = None, *, diffs: bool 
     for node in (*decision.servers, *decision.nodes, *decision.remove):
         outcome.changes[node] = [change] if (change := decision.machine_change(node)) else []
     each([*decision.servers, *decision.nodes], look, AT_ONCE)
+    if refusal := decision.refusal:
+        outcome.failures[live.head] = refusal
     return outcome

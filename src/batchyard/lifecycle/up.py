@@ -1,6 +1,8 @@
 """Makes a cluster what its inventory declares, and proves that it works."""
 
 from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
+from functools import partial
 
 from batchyard.converge import ledger as ledgers
 from batchyard.converge import stages
@@ -8,11 +10,12 @@ from batchyard.converge.compare import Change, compare, harmless
 from batchyard.converge.diffs import with_diffs
 from batchyard.converge.ledger import Ledger
 from batchyard.converge.probe import Seen, probe
+from batchyard.images.bakery import Bakery
 from batchyard.lifecycle import machines, proof
 from batchyard.lifecycle.access import refresh_known_hosts
-from batchyard.lifecycle.decide import Decision, decide
+from batchyard.lifecycle.decide import Decision, bakes, decide
 from batchyard.lifecycle.deploys import run_deploys
-from batchyard.lifecycle.drain import drain
+from batchyard.lifecycle.drain import drain, hold_jobs_of, refuse_to_strand_jobs, requeue_lost_jobs
 from batchyard.lifecycle.live import LiveCluster
 from batchyard.lifecycle.outcome import Outcome
 from batchyard.lifecycle.plan import AT_ONCE, expected_ledger, ledger_gaps
@@ -20,7 +23,7 @@ from batchyard.lifecycle.waiting import Board, Place, WaitedInVainError
 from batchyard.model.errors import BatchyardError, InputError, listed
 from batchyard.model.resources import PHASES, Phase
 from batchyard.model.view import DATA
-from batchyard.model.wanted import Need
+from batchyard.model.wanted import Need, Wanted
 from batchyard.providers.boot import await_ssh
 from batchyard.ssh.link import UnreachableError
 from batchyard.tasks import Task, each
@@ -41,7 +44,8 @@ def up(
     at_once: int = AT_ONCE,
 ) -> Outcome:
     """A node's failure is in the outcome, and stops no other. `confirm` raises to save machines from destruction."""
-    decide(live, only)
+    if lacking := decide(live, only).refusal:
+        raise lacking
     ledger_gaps(live, Ledger())
     with live.changing():
         decision = decide(live, only)
@@ -68,12 +72,17 @@ def _refuse_moved_uids(live: LiveCluster) -> None:
         return  # it may still be booting; the run waits for it
 
 
+def _is_unconfigured(wanted: Wanted, seen: Seen) -> bool:
+    return not any(key in seen.manifest for key, resource in wanted.resources.items() if resource.phase == "configure")
+
+
 class _Run:
     def __init__(self, live: LiveCluster, decision: Decision, powering: dict[str, Task[None]], diffs: bool) -> None:
         self._live = live
         self._decision = decision
         self._powering = powering
         self._diffs = diffs
+        self._bakery = Bakery(live.lab, live.progress)
         self.nodes = sorted([*decision.servers, *decision.nodes], key=lambda node: node != live.head)
         self._board = Board(self.nodes, live.progress)
         self._ledger_open = Need(live.head, "the ledger")
@@ -118,20 +127,24 @@ class _Run:
         seen = probe(target.link, wanted)
 
         def announce(changes: Sequence[Change], seen: Seen) -> None:
-            packages = [change.name for change in changes if change.kind == "package"]
+            packages = [change.name for change in changes if change.kind in ("package", "build")]
             live.progress.step(node, f"installing {listed(packages, 4)}" if packages else "configuring")
             if self._diffs and node not in self._decision.create:
                 changes = with_diffs(changes, target.link, wanted, seen, self.ledger or Ledger())
             self.outcome.changes[node] += changes
 
         if whole:
-            seen = stages.install(target, wanted, seen, announce)
-        ledger = self._open_ledger() if node == live.head else self._await_ledger()
+            supply = partial(self._bakery.build, system=target.system, node=None if bakes(live, node) else target)
+            seen = stages.install(target, wanted, seen, announce, supply)
+        ledger = (self._open_ledger() if node == live.head else self._await_ledger()).read_by(live.identity(node))
         phases: Collection[Phase] = PHASES if whole else ["join"]
         changes = compare(wanted, seen, ledger, phases)
         still_busy = self._protect_jobs(node, changes)
         if still_busy:
             changes = harmless(changes, wanted)
+        if node != live.head and node in ledger.proven and _is_unconfigured(wanted, seen):
+            self._await_head(node)
+            requeue_lost_jobs(live, node)
         if changes:
             announce(changes, seen)
         place = Place(self._board, node)
@@ -146,7 +159,11 @@ class _Run:
         head = self._live.link(self._live.head)
         if (ledger := ledgers.read(head)) is None:
             raise BatchyardError(f"{head.name} has no data volume at {DATA}")
-        if gaps := ledger_gaps(self._live, ledger):
+        gaps = ledger_gaps(self._live, ledger)
+        if (system := self._live.blueprint.batch_system or "none") != ledger.batch_system:
+            refuse_to_strand_jobs(self._live, ledger.batch_system)
+            gaps = replace(gaps, batch_system=system)
+        if gaps:
             ledger = ledgers.append(head, gaps)
         self.ledger = ledger
         self._board.reach(self._ledger_open)
@@ -164,9 +181,8 @@ class _Run:
         """Drain the node if a change would disturb its jobs. Gives the error if that must wait."""
         live, is_worker = self._live, self._live.blueprint.slots[node].is_worker
         if node == live.head:
-            self._hold_jobs_of(
-                [change.name for change in changes if (change.kind, change.action) == ("user", "remove")]
-            )
+            removed = [change.name for change in changes if (change.kind, change.action) == ("user", "remove")]
+            self.outcome.notes += hold_jobs_of(live, removed)
         disturbing = [change for change in changes if change.disruptive or (change.action == "stop" and not is_worker)]
         if not (disturbing and (is_worker or (self.ledger and node in self.ledger.proven))):
             return None
@@ -175,18 +191,6 @@ class _Run:
             return drain(live, [node], f"{disturbing[0].action} {disturbing[0].name}").get(node)
         except BatchyardError as error:
             return error
-
-    def _hold_jobs_of(self, users: Collection[str]) -> None:
-        """A removed user's queued jobs must not start, and must not be lost either."""
-        if not (users and self.ledger and (batch := self._live.batch())):
-            return
-        uids = {self.ledger.uids.get(user) for user in users}
-        try:
-            batch.hold(held := [job.id for job in batch.jobs() if job.uid in uids and job.state == "queued"])
-        except BatchyardError:
-            return  # a scheduler that is down must not keep access from being revoked
-        if held:
-            self.outcome.notes.append(f"The queued jobs of {listed(users)} are on hold: {listed(held)}.")
 
     def remove_surplus(self) -> None:
         live, nodes = self._live, self._decision.remove

@@ -30,6 +30,7 @@ class Recipe:
     function: Function
     batch_server: str | None = None
     batch_worker: str | None = None
+    late: bool = False
 
     @property
     def section(self) -> str:
@@ -38,9 +39,17 @@ class Recipe:
 
 
 def recipe(
-    name: str, schema: type[BaseModel] = Attributes, *, batch_server: str | None = None, batch_worker: str | None = None
+    name: str,
+    schema: type[BaseModel] = Attributes,
+    *,
+    batch_server: str | None = None,
+    batch_worker: str | None = None,
+    late: bool = False,
 ) -> Callable[[Function], Recipe]:
-    """Declare a recipe. `batch_server` and `batch_worker` name the batch system that it makes a node part of."""
+    """Declare a recipe. `batch_server` and `batch_worker` name the batch system that it makes a node part of.
+
+    A `late` recipe comes after the node's others, as it waits for a peer that may need them. A worker's comes last.
+    """
     if not isinstance(name, str) or not re.fullmatch(r"\w+(\.\w+)?", name):
         raise InputError('a recipe needs a name, as in @recipe("motd") or @recipe("ganglia.agent", Settings)')
-    return lambda function: Recipe(name, schema, function, batch_server, batch_worker)
+    return lambda function: Recipe(name, schema, function, batch_server, batch_worker, late)

@@ -8,12 +8,14 @@ from functools import cached_property
 from typing import Any, ClassVar, Literal
 
 from batchyard.model.errors import InputError
-from batchyard.model.secret import Secret, secrets_in
+from batchyard.model.secret import Secret, Supplied, secrets_in
 
+# sources: the repositories that packages come from. It is baked, before the install phase.
 # install: knows no peers and no secrets, so it can be baked.
 # join: a server's lists of members, which `--limit` updates even on a server outside the limit.
-Phase = Literal["install", "configure", "join"]
-PHASES: tuple[Phase, ...] = ("install", "configure", "join")
+Phase = Literal["sources", "install", "configure", "join"]
+BAKED: tuple[Phase, ...] = ("sources", "install")
+PHASES: tuple[Phase, ...] = (*BAKED, "configure", "join")
 
 ACCOUNT = r"[a-z_][a-z0-9_.-]{0,31}"
 _PATH = r"(/(?!\.\.?(/|$))[^/\x00-\x1f]+)+"
@@ -80,15 +82,16 @@ class File(Owned):
     """A whole file. `validate` is a shell command that must accept the new file, `"$1"`, before it lands."""
 
     kind = "file"
-    content: str | bytes | Secret = field(default="", repr=False)
+    content: str | bytes | Secret | Supplied = field(default="", repr=False)
     _: KW_ONLY
     validate: str = ""
+    private: bool = field(default=False, repr=False)  # its bytes were supplied as a secret
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.secrets and self.mode & 0o007:
+        if self.is_secret and self.mode & 0o007:
             raise InputError(f"{self.name} holds a secret, so it needs a mode such as 0o600 that shuts others out")
-        if self.secrets and self.phase == "install":
+        if (self.secrets or self.private) and self.phase in BAKED:
             raise InputError(f"{self.name} holds a secret, so it cannot be baked in the install phase")
 
     @cached_property
@@ -96,8 +99,12 @@ class File(Owned):
         return self.content if isinstance(self.content, bytes) else str(self.content).encode()
 
     @cached_property
-    def secrets(self) -> frozenset[str]:
+    def secrets(self) -> frozenset[Secret]:
         return secrets_in(self.data)
+
+    @property
+    def is_secret(self) -> bool:
+        return self.private or not all(secret.is_public for secret in self.secrets)
 
     @cached_property
     def sha256(self) -> str:
@@ -140,6 +147,39 @@ class Link(Entry):
     def __post_init__(self) -> None:
         super().__post_init__()
         _require(r"[^\x00-\x1f]+", self.target, "a link's target")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Build(Entry):
+    """Software that is made once and copied to every node. Its name is a link to the folder that holds it.
+
+    The shell `run` fills `$PREFIX`, on a machine that has the resources in `using`. It must leave the file `makes`.
+    """
+
+    kind = "build"
+    phase: Phase = "install"
+    run: str
+    makes: str
+    using: Sequence[Resource] = field(default=(), repr=False)
+    system: str = ""  # set when the recipe is rendered
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _require(_PATH, f"/{self.makes}", "a path inside the build")
+        _require("install", self.phase, "the phase of a build, which is always install")
+        _require_resources(self.using, "using")
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return hashlib.sha256(f"{self!r}{[resource.fingerprint for resource in self.using]}".encode()).hexdigest()
+
+    @property
+    def id(self) -> str:
+        return self.fingerprint[:16]
+
+    @property
+    def store(self) -> str:
+        return f"/opt/builds/{self.id}"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -186,7 +226,7 @@ class User(Resource):
         super().__post_init__()
         _require(ACCOUNT, self.name, "a user's name")
         _require(r"(/[\w.+-]+)+", self.shell, "the path of a shell")
-        if self.phase == "install":
+        if self.phase in BAKED:
             raise InputError(f"user {self.name} cannot be in the install phase: uids belong to a cluster")
 
     @property
@@ -196,11 +236,15 @@ class User(Resource):
 
 @dataclass(frozen=True, kw_only=True)
 class Command(Resource):
-    """Shell that runs when the read-only test `unless` fails, or when a resource in `on_change` has changed."""
+    """Shell that runs when the read-only test `unless` fails, or when a resource in `on_change` has changed.
+
+    One that is `online` fetches through the controller.
+    """
 
     kind = "command"
     run: str
     unless: str = ""
+    online: bool = False
     on_change: Sequence[Resource] = field(default=(), repr=False)
 
     def __post_init__(self) -> None:

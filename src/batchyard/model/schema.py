@@ -100,4 +100,11 @@ Size = Annotated[int, BeforeValidator(parse_size)]
 Name = Annotated[
     str, matching(r"[a-z]([a-z0-9-]{0,28}[a-z0-9])?", "a name of up to 30 lower-case letters, digits and hyphens")
 ]
+Sha256 = Annotated[str, AfterValidator(str.lower), matching("[0-9a-f]{64}", "a SHA-256 sum of 64 hex digits")]
+Url = Annotated[str, matching(r"https?://[\w.-]+(:\d+)?(/[\w.~%+=:@$/-]*)?", "an http or https URL")]
+Line = Annotated[
+    str,
+    BeforeValidator(lambda value: str(value) if isinstance(value, int | float) else value),
+    matching(r"[^\x00-\x1f]*[^\x00-\x1f\\]", "one line"),
+]
 HostName = Annotated[str, matching(r"[A-Za-z0-9][A-Za-z0-9.:-]{0,252}", "a host name or an address")]

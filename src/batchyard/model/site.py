@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, Field, model_validator
 
 from batchyard.model.errors import unknown
-from batchyard.model.schema import Schema, matching
+from batchyard.model.schema import Schema, Sha256, matching
 from batchyard.model.system import SYSTEMS
 
 
@@ -21,7 +21,7 @@ class VendorImage(Schema):
     """A qcow2 disk that boots its own kernel and runs cloud-init."""
 
     path: Path
-    sha256: Annotated[str, AfterValidator(str.lower), matching("[0-9a-f]{64}", "a SHA-256 sum of 64 hex digits")]
+    sha256: Sha256
     os: Annotated[str, AfterValidator(_known_system)] = "debian-12"
 
 

@@ -1,5 +1,6 @@
 """Operating systems. What differs between them is chosen here, through `pick`."""
 
+import re
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -18,11 +19,21 @@ class System:
     def name(self) -> str:
         return f"{self.family}-{self.version}"
 
-    def pick(self, **by_family: T) -> T:
-        """The value for this system's family: `pick(debian="apache2", el="httpd")`."""
-        if self.family not in by_family:
-            raise InputError(f"nothing is given for {self.name}, only for {', '.join(by_family)}")
-        return by_family[self.family]
+    @property
+    def bakes(self) -> bool:
+        """Whether batchyard can make its base. Any other system comes as a vendor's image."""
+        return self.family == "debian"
+
+    def pick(self, **choices: T) -> T:
+        """The value for this release, or else for its family: `pick(debian="a", debian13="b", el="c")`."""
+        for key in (f"{self.family}{self.version}", self.family):
+            if key in choices:
+                return choices[key]
+        others = ", ".join(re.sub(r"(\d+)", r"-\1", key) for key in choices)
+        raise InputError(f"its software is not packaged for {self.name}, only for {others}")
 
 
-SYSTEMS = {system.name: system for system in [System("debian", 12, "bookworm")]}
+SYSTEMS = {
+    system.name: system
+    for system in [System("debian", 12, "bookworm"), System("debian", 13, "trixie"), System("el", 9)]
+}

@@ -1,6 +1,6 @@
 """What a recipe may know: its node, and the declared cluster around it."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from ipaddress import IPv4Network
 from typing import Any
@@ -22,6 +22,8 @@ class Node:
     name: str
     address: str
     profile: Profile
+    cpus: int  # of the machine that exists, else as declared
+    memory: int
 
     @property
     def pool(self) -> str:
@@ -47,6 +49,7 @@ class Topology:
     router: str | None
     containers: bool
     admin_keys: tuple[str, ...]
+    batch_system: str | None
 
 
 class ClusterView:
@@ -59,6 +62,7 @@ class ClusterView:
         self.router = topology.router
         self.admin_keys = topology.admin_keys
         self.head = topology.head
+        self.batch_system = topology.batch_system
         self.needed: set[Need] = set()
 
     def wait_for(self, peer: Node, recipe: str | None = None) -> None:
@@ -92,13 +96,29 @@ class NodeView:
         self.pool = node.pool
         self.roles = node.roles
         self.recipes = tuple(node.profile.recipes)
+        self.settings = node.settings
         self.os = node.profile.system
-        self.cpus = node.profile.pool.cpus
-        self.memory = node.profile.pool.memory
+        self.cpus = node.cpus
+        self.memory = node.memory
+        self.disk = node.profile.pool.disk
         self.volumes = tuple(node.profile.volumes)
         self.is_head = node.profile.is_head
         self.is_container = topology.containers
         self.personal = False
+
+    def require_same(self, server: Node, section: str, keys: Iterable[str]) -> None:
+        """Refuse settings that differ from those of the server, which decides them."""
+        for key in sorted(keys):
+            if getattr(self.settings[section], key) != getattr(server.settings.get(section), key, None):
+                raise InputError(
+                    f"{section}.{key} is the server's setting, so it cannot differ from that of {server.name}"
+                )
+
+    def volume(self, name: str) -> str:
+        """Where the pool's volume of that name is mounted. Its lack is an error."""
+        if name not in self.volumes:
+            raise InputError(f'its data must outlive the machine, so give the pool volumes={{"{name}": "100G"}}')
+        return f"/srv/{name}"
 
     @property
     def name(self) -> str:

@@ -1,11 +1,11 @@
 """All that a node's recipes ask for, merged."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeVar
 
 from batchyard.model.checks import Check
-from batchyard.model.resources import Resource
+from batchyard.model.resources import BAKED, Build, Resource
 from batchyard.model.system import System
 
 R = TypeVar("R", bound=Resource)
@@ -25,6 +25,7 @@ class Wanted:
     watches: Mapping[str, tuple[str, ...]]  # from a service or command to the resources that it acts upon
     checks: tuple[tuple[str, Check], ...] = ()  # each with its recipe
     needs: Mapping[str, frozenset[Need]] = field(default_factory=dict)  # of each recipe, in the order of work
+    is_whole: bool = True  # so that what it lacks is no longer declared
 
     def of(self, kind: type[R]) -> Iterator[R]:
         return (resource for resource in self.resources.values() if isinstance(resource, kind))
@@ -32,7 +33,19 @@ class Wanted:
     def checks_of(self, kind: type[C]) -> Iterator[C]:
         return (check for _, check in self.checks if isinstance(check, kind))
 
+    @classmethod
+    def of_build(cls, build: Build, system: System) -> "Wanted":
+        """What the machine that makes it must have."""
+        resources = {resource.key: resource for resource in build.using}
+        return cls(
+            system, resources, dict.fromkeys(resources, "build"), {}, needs={"build": frozenset()}, is_whole=False
+        )
+
     def install_phase(self) -> "Wanted":
-        kept = {key: resource for key, resource in self.resources.items() if resource.phase == "install"}
+        return self.only(lambda resource: resource.phase in BAKED)
+
+    def only(self, keep: Callable[[Resource], bool]) -> "Wanted":
+        kept = {key: resource for key, resource in self.resources.items() if keep(resource)}
         watches = {key: on for key, on in self.watches.items() if key in kept}
-        return Wanted(self.system, kept, self.recipe_of, watches, needs=dict.fromkeys(self.needs, frozenset()))
+        needs = dict.fromkeys(self.needs, frozenset[Need]())
+        return Wanted(self.system, kept, self.recipe_of, watches, needs=needs, is_whole=False)

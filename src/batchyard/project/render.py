@@ -13,12 +13,25 @@ from batchyard.model.blueprint import Profile
 from batchyard.model.checks import Check
 from batchyard.model.errors import InputError, unknown
 from batchyard.model.recipe import Recipe
-from batchyard.model.resources import Command, Entry, File, Package, PerSystem, Resource, Service, Template
+from batchyard.model.resources import (
+    BAKED,
+    Build,
+    Command,
+    Entry,
+    File,
+    Package,
+    PerSystem,
+    Resource,
+    Service,
+    Template,
+)
 from batchyard.model.schema import Source
+from batchyard.model.secret import Supplied
 from batchyard.model.system import System
 from batchyard.model.view import Node, NodeView, Topology
 from batchyard.model.wanted import Need, Wanted
 from batchyard.project.files import shipped, users_code
+from batchyard.project.supplies import Supplies
 
 
 @dataclass(frozen=True)
@@ -33,7 +46,8 @@ class Renderer:
     def __init__(self, folder: Path, topology: Topology) -> None:
         self._topology = topology
         self._own = folder / "templates"
-        self._per_pool: dict[tuple[Profile, str], _Output] = {}
+        self._per_pool: dict[tuple[Profile, int, int, str], _Output] = {}
+        self.supplies = Supplies(folder)
         self._templates = jinja2.Environment(
             loader=jinja2.FileSystemLoader([self._own, shipped("templates")], encoding="utf-8-sig"),
             undefined=jinja2.StrictUndefined,
@@ -52,7 +66,7 @@ class Renderer:
         checks: list[tuple[str, Check]] = []
         needs: dict[str, frozenset[Need]] = {}
         for name, recipe in node.profile.recipes.items():
-            output = self._per_pool.get((node.profile, name)) or self._run(recipe, node)
+            output = self._per_pool.get((node.profile, node.cpus, node.memory, name)) or self._run(recipe, node)
             for resource in output.resources:
                 first = holders.setdefault(resource.name if isinstance(resource, Entry) else resource.key, resource)
                 if first.fingerprint != resource.fingerprint:
@@ -71,8 +85,8 @@ class Renderer:
                     raise InputError(f"recipe {recipe_of[key]}: {key} depends on {other}, which no recipe yields")
                 if resources[other].kind in ("service", "command"):
                     raise InputError(f"recipe {recipe_of[key]}: {key} cannot depend on {other}; name a file instead")
-                if resources[key].phase == "install" != resources[other].phase:
-                    raise InputError(f"recipe {recipe_of[key]}: {key} is in the install phase, but {other} is not")
+                if resources[key].phase in BAKED and (resources[other].phase not in BAKED or other.startswith("build")):
+                    raise InputError(f"recipe {recipe_of[key]}: {key} is in the install phase, but {other} comes later")
         return Wanted(node.profile.system, resources, recipe_of, watches, tuple(checks), needs)
 
     def misspelt_overrides(self) -> list[str]:
@@ -98,17 +112,15 @@ class Renderer:
         except InputError as error:
             raise InputError(f"{node.profile.pool.source.at()}: {node.name}, recipe {recipe.name}: {error}") from None
         if not view.personal:
-            self._per_pool[node.profile, recipe.name] = output
+            self._per_pool[node.profile, node.cpus, node.memory, recipe.name] = output
         return output
 
     def _collect(self, recipe: Recipe, node: Node, view: NodeView, output: _Output) -> None:
         if not isinstance(items := recipe.function(view, node.settings[recipe.section]), Iterable):
             raise InputError("gives no resources; write `yield` before each")
         for item in items:
-            if isinstance(item, Template):
-                output.resources.append(File(item.name, self._render(item), **item.options))
-            elif isinstance(item, Resource):
-                output.resources.append(_named_for(view.os, item))
+            if isinstance(item, Resource):
+                output.resources.append(self._resolved(view.os, item))
             elif isinstance(item, Check):
                 output.checks.append(item)
             else:
@@ -122,6 +134,18 @@ class Renderer:
                 watched = list(resource.on_change) if isinstance(resource, Command) else []
             if watched:
                 output.watches[resource.key] = tuple(_named_for(view.os, other).key for other in watched)
+
+    def _resolved(self, system: System, resource: Resource) -> Resource:
+        match resource:
+            case Template():
+                return File(resource.name, self._render(resource), **resource.options)
+            case File(content=Supplied() as supplied):
+                return replace(resource, content=self.supplies.content(supplied), private=not supplied.sha256)
+            case Build():
+                using = [self._resolved(system, tool) for tool in resource.using]
+                baked = tuple(tool if tool.phase in BAKED else replace(tool, phase="install") for tool in using)
+                return replace(resource, using=baked, system=system.name)
+        return _named_for(system, resource)
 
     def _render(self, template: Template) -> str:
         try:

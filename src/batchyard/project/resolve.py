@@ -55,6 +55,7 @@ def _profile(pool: Pool, cluster: Cluster, project: Project, site: Site, site_so
             if name not in project.recipes:
                 raise InputError(f"{source.at('recipes', index)}: {unknown('recipe', name, project.recipes)}")
             recipes[name] = project.recipes[name]
+    recipes = dict(sorted(recipes.items(), key=lambda item: (bool(item[1].batch_worker), item[1].late)))
     layers = [
         *((role.attributes, source) for role, source in roles.values()),
         (site.attributes, site_source),
@@ -85,6 +86,11 @@ def _image(name: str, where: str, site: Site, site_source: Source) -> tuple[Syst
         )
     if name not in SYSTEMS:
         raise InputError(f"{where}: {unknown('image', name, [*SYSTEMS, *site.images])}")
+    if not SYSTEMS[name].bakes:
+        raise InputError(
+            f'{where}: batchyard cannot make {name} itself. Name a vendor\'s qcow2 under "images" in the site file, '
+            f'with "os: {name}", and use that name.'
+        )
     return SYSTEMS[name], None
 
 
@@ -107,8 +113,9 @@ def _head(slots: Mapping[str, Profile]) -> tuple[str, str | None]:
     for profile in dict.fromkeys(slots.values()):
         for recipe in profile.recipes.values():
             if recipe.batch_worker not in (None, system):
+                server = "manager" if recipe.batch_worker == "htcondor" else "server"
                 raise InputError(
                     f"{profile.pool.source.at()}: pool {profile.pool.name} has {recipe.batch_worker} workers, "
-                    f'but no server: give one node the role "{recipe.batch_worker}_server"'
+                    f'but no server: give one node the role "{recipe.batch_worker}_{server}"'
                 )
     return head, system

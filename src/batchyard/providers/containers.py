@@ -146,9 +146,9 @@ class Containers:
                     if folder.exists() and not any(folder.iterdir()):
                         folder.rmdir()
 
-    def export(self, node: str, archive: Path) -> None:
-        """Stop the container, and pack all that it changed as a layer."""
-        self._lab.run("export", self._inside("machines", node), archive)
+    def export(self, node: str, archive: Path, paths: Sequence[str]) -> None:
+        """Stop the container, and pack all that it changed under these paths as a layer."""
+        self._lab.run("export", self._inside("machines", node), archive, archive.parent.name, *paths)
 
     def unused_images(self) -> set[str]:
         return set()  # the lab drops its unpacked layers when it stops

@@ -48,6 +48,7 @@ class Seed:
         network = f"{layout.mac_address(self.shape.address)} {self._interface} {self._router}\n"
         members = [
             ("etc/hostname", f"{self.shape.node}\n", 0o644),
+            ("etc/hosts", f"127.0.0.1 localhost\n{self.shape.address} {self.shape.node}\n", 0o644),
             ("etc/batchyard/network", network, 0o644),
             ("etc/ssh/authorized_keys/root", "".join(f"{key}\n" for key in self.admin_keys), 0o644),
             ("etc/ssh/ssh_host_ed25519_key.pub", f"{self.host_key.public}\n", 0o644),

@@ -6,6 +6,8 @@ from batchyard.model.checks import Listening, Page, Roster, Succeeds
 from batchyard.model.recipe import Attributes, Yields, recipe
 from batchyard.model.resources import Command, Directory, Link, Package, Service, Template
 from batchyard.model.view import DATA, NodeView
+from batchyard.recipes.selinux import selinux_allows
+from batchyard.recipes.volumes import needs_volume
 
 GMETAD_PORT = 8652
 _REPAIR = "/usr/local/sbin/repair-ganglia-web"
@@ -43,7 +45,7 @@ def agent(node: NodeView, settings: Settings) -> Yields:
         modules=node.os.pick(debian="/usr/lib/x86_64-linux-gnu/ganglia", el="/usr/lib64/ganglia"),
         port=collector.settings["ganglia"].port,
     )
-    yield Package(debian="ganglia-monitor", el="ganglia-gmond")
+    yield Package(node.os.pick(debian12="ganglia-monitor", el="ganglia-gmond"))
     yield config
     yield Service(debian="ganglia-monitor", el="gmond", restart_on=[config])
     if collector.name == node.name:
@@ -60,11 +62,9 @@ def collector(node: NodeView, settings: Settings) -> Yields:
         port=settings.port,
         history=history.name,
     )
-    yield from (Package(debian="gmetad", el="ganglia-gmetad"), history, config)
+    yield from (Package(node.os.pick(debian12="gmetad", el="ganglia-gmetad")), history, config)
     if node.is_head:
-        yield Template(
-            "/etc/systemd/system/gmetad.service.d/batchyard.conf", "volumes/needs-data.conf.j2", phase="install"
-        )
+        yield needs_volume("gmetad")
     yield Service("gmetad", restart_on=[config])
     yield Listening(GMETAD_PORT)
     agents = tuple(peer.name for peer in node.cluster.all(recipe="ganglia.agent"))
@@ -73,6 +73,27 @@ def collector(node: NodeView, settings: Settings) -> Yields:
 
 @recipe("ganglia.web", Settings)
 def web(node: NodeView, settings: Settings) -> Yields:
+    yield from node.os.pick(debian=_web_on_debian, el=_web_on_el)(node, settings)
+    yield Listening(settings.web_port)
+    page = Page("Ganglia", settings.web_port, f"/ganglia/?c={node.cluster.name}")
+    yield page
+    yield Succeeds("Ganglia's page is whole", _WHOLE.format(page=page))
+
+
+def _web_on_el(node: NodeView, settings: Settings) -> Yields:
+    config = Template(
+        "/etc/httpd/conf/httpd.conf", "ganglia/httpd.conf.j2", port=settings.web_port, validate='httpd -t -f "$1"'
+    )
+    yield from (Package("ganglia-web"), Package("httpd"), Package("php-fpm"), config)
+    yield Template("/etc/ganglia/conf.php", "ganglia/conf.php.j2", history=_history(node))
+    yield from selinux_allows("httpd_can_network_connect")
+    label = f"! selinuxenabled || chcon -R -t httpd_sys_content_t {_history(node)}"
+    labelled = f"! selinuxenabled || ls -dZ {_history(node)} | grep -q httpd_sys_content_t"
+    yield Command("let the page read Ganglia's history", run=label, unless=labelled)
+    yield from (Service("php-fpm"), Service("httpd", restart_on=[config]))
+
+
+def _web_on_debian(node: NodeView, settings: Settings) -> Yields:
     for package in ("ganglia-webfrontend", "apache2", "libapache2-mod-php", "php-gd", "javascript-common"):
         yield Package(debian=package)
     yield Template("/usr/local/share/ganglia-php8.php", "ganglia/php8.php.j2", phase="install")
@@ -84,7 +105,3 @@ def web(node: NodeView, settings: Settings) -> Yields:
     yield from (ports, site, enabled)
     yield Template("/etc/ganglia-webfrontend/conf.php", "ganglia/conf.php.j2", history=_history(node))
     yield Service(debian="apache2", restart_on=[ports, site, enabled])
-    yield Listening(settings.web_port)
-    page = Page("Ganglia", settings.web_port, f"/ganglia/?c={node.cluster.name}")
-    yield page
-    yield Succeeds("Ganglia's page is whole", _WHOLE.format(page=page))

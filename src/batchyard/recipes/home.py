@@ -5,6 +5,8 @@ from batchyard.model.errors import InputError, listed
 from batchyard.model.recipe import Attributes, Yields, recipe
 from batchyard.model.resources import Command, Directory, Link, Package, Service, Template
 from batchyard.model.view import CONTAINER_HOMES, DATA, PROOF_USER, NodeView
+from batchyard.recipes.selinux import selinux_allows
+from batchyard.recipes.volumes import needs_volume
 
 HOMES = f"{DATA}/home"
 
@@ -24,6 +26,8 @@ def home(node: NodeView, settings: Attributes) -> Yields:
         "nfs-idmapd.service",
     ):
         yield Link(f"/etc/systemd/system/{unit}", "/dev/null", phase="install")  # NFS 4 with numeric ids needs none
+    if node.os.family == "el":
+        yield from selinux_allows("use_nfs_home_dirs")
     if node.is_head:
         yield from _serve(node)
     local = HOMES if node.is_head else CONTAINER_HOMES if node.is_container else None
@@ -45,9 +49,7 @@ def _serve(node: NodeView) -> Yields:
     for name in (*users, PROOF_USER):
         yield Directory(f"{HOMES}/{name}", owner=name, group=name, mode=0o700, once=True)
     config = Template("/etc/nfs.conf.d/batchyard.conf", "home/nfs.conf.j2", phase="install")
-    after_volume = Template(
-        "/etc/systemd/system/nfs-server.service.d/batchyard.conf", "volumes/needs-data.conf.j2", phase="install"
-    )
+    after_volume = needs_volume("nfs-server")
     yield from (config, after_volume)
     if node.is_container:
         return

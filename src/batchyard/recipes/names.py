@@ -22,6 +22,12 @@ def host(node: NodeView, settings: Settings) -> Yields:
     node.cluster.wait_for(head, "names.server")
     yield File("/etc/hostname", f"{node.name}\n")
     yield Template("/etc/hosts", "names/hosts.j2", name=node.name, address=node.address, head=head)
+    if node.os.family == "el":
+        quiet = File(
+            "/etc/NetworkManager/conf.d/batchyard.conf", "[main]\ndns=none\nrc-manager=unmanaged\n", phase="install"
+        )
+        run = "systemctl try-reload-or-restart NetworkManager"
+        yield from (quiet, Command("leave resolv.conf to batchyard", run=run, on_change=[quiet], phase="install"))
     yield Template("/etc/resolv.conf", "names/resolv.conf.j2", head=head)
     yield Command(
         "set the host name",

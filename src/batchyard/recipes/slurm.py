@@ -6,11 +6,12 @@ from pydantic import Field
 
 from batchyard.model.checks import Listening, Succeeds
 from batchyard.model.cluster import MOST_NODES
-from batchyard.model.errors import InputError
 from batchyard.model.recipe import Attributes, Yields, recipe
 from batchyard.model.resources import Command, Directory, File, Package, Service, Template
 from batchyard.model.schema import MIB, matching
 from batchyard.model.view import DATA, NodeView
+from batchyard.recipes.builds import environment
+from batchyard.recipes.volumes import needs_volume
 
 STATE = f"{DATA}/slurm"
 SERVER_PORT, WORKER_PORT = 6817, 6818
@@ -34,6 +35,13 @@ def client(node: NodeView, settings: Settings) -> Yields:
     yield Package(debian="slurm-client", el="slurm")
     yield Package(debian="slurm-wlm-torque", el="slurm-torque")
     yield Template("/usr/local/bin/qsub", "slurm/qsub.sh.j2", mode=0o755, phase="install")
+    if node.os.family == "el":  # EPEL makes no account. Its uid must be the same on every node; this is Debian's.
+        add = "useradd --system --uid 64030 --user-group --shell /sbin/nologin --home-dir /var/lib/slurm slurm"
+        yield Command("add the account slurm", run=add, unless="id slurm", phase="install")
+        yield from (Directory(path, owner="slurm", group="slurm") for path in ("/var/lib/slurm", "/var/log/slurm"))
+    if {"slurm.server", "slurm.worker"}.isdisjoint(node.recipes):
+        yield environment(0, "slurm", server=node.cluster.one(recipe="slurm.server"))
+        yield Succeeds("slurmctld answers", "sh -lc 'scontrol ping' | grep -w UP")
 
 
 @recipe("slurm.server", Settings, batch_server="slurm")
@@ -49,9 +57,7 @@ def server(node: NodeView, settings: Settings) -> Yields:
         settings=settings,
     )
     cgroup = Template("/etc/slurm/cgroup.conf", "slurm/cgroup.conf.j2")
-    unit = Template(
-        "/etc/systemd/system/slurmctld.service.d/batchyard.conf", "volumes/needs-data.conf.j2", phase="install"
-    )
+    unit = needs_volume("slurmctld")
     state = Directory(STATE, owner="slurm", group="slurm", mode=0o700, recursive=True)
     yield Template(_CHECK, "slurm/check-conf.sh.j2", mode=0o755, phase="install")
     yield from (Package(debian="slurmctld", el="slurm-slurmctld"), config, cgroup, unit, state)
@@ -66,9 +72,7 @@ def server(node: NodeView, settings: Settings) -> Yields:
 @recipe("slurm.worker", Settings, batch_worker="slurm")
 def worker(node: NodeView, settings: Settings) -> Yields:
     server = node.cluster.one(recipe="slurm.server")
-    for key in settings.model_fields_set:
-        if getattr(settings, key) != getattr(server.settings["slurm"], key):
-            raise InputError(f"slurm.{key} is the server's setting, so it cannot differ for one pool of workers")
+    node.require_same(server, "slurm", settings.model_fields_set)
     facts = f"Feature={node.pool}"
     if node.is_container:  # it would find its host's hardware
         facts += (
@@ -77,7 +81,7 @@ def worker(node: NodeView, settings: Settings) -> Yields:
     options = File("/etc/batchyard/slurmd", f'SERVER={server.address}:{SERVER_PORT}\nNODE="{facts}"\n')
     unit = Template("/etc/systemd/system/slurmd.service.d/batchyard.conf", "slurm/slurmd.conf.j2", phase="install")
     yield from (Package(debian="slurmd", el="slurm-slurmd"), options, unit)
-    for part in ("prolog", "epilog"):
-        yield Template(f"/usr/local/libexec/slurm-task-{part}", f"slurm/task-{part}.sh.j2", mode=0o755, phase="install")
+    for part in ("task-prolog", "task-epilog", "health"):
+        yield Template(f"/usr/local/libexec/slurm-{part}", f"slurm/{part}.sh.j2", mode=0o755, phase="install")
     yield Service("slurmd", restart_on=[options, unit])
     yield Listening(WORKER_PORT)

@@ -1,9 +1,12 @@
-"""A hardened sshd, and the administrators' keys."""
+"""A hardened sshd, the administrators' keys, and users' logins between nodes."""
 
-from batchyard.model.checks import Listening
+from batchyard.model.checks import Listening, Succeeds
 from batchyard.model.recipe import Attributes, Yields, recipe
-from batchyard.model.resources import File, Service, Template
-from batchyard.model.view import NodeView
+from batchyard.model.resources import Command, File, Package, Service, Template
+from batchyard.model.secret import Secret
+from batchyard.model.view import PROOF_USER, NodeView
+
+_VALID = 'mkdir -p /run/sshd && /usr/sbin/sshd -t -f "$1"'
 
 
 def authorized_keys(user: str, keys: tuple[str, ...]) -> File:
@@ -15,10 +18,33 @@ def ssh(node: NodeView, settings: Attributes) -> Yields:
     config = Template(
         "/etc/ssh/sshd_config",
         "ssh/sshd_config.j2",
-        validate='mkdir -p /run/sshd && /usr/sbin/sshd -t -f "$1"',
+        validate=_VALID,
         phase="install",
     )
     yield config
     yield Service(debian="ssh", el="sshd", restart_on=[config], phase="install")
     yield authorized_keys("root", node.cluster.admin_keys)
     yield Listening(22)
+
+
+@recipe("ssh.between_nodes")
+def between_nodes(node: NodeView, settings: Attributes) -> Yields:
+    """Host-based, under an authority of the cluster's own. So no file lists the nodes, and no user needs a key."""
+    if node.os.family == "el":
+        yield Package("openssh-keysign")
+    certificate = File("/etc/ssh/ssh_host_ed25519_key-cert.pub", f"{Secret('ssh', 'ssh-certificate')}\n")
+    config = Template("/etc/ssh/batchyard.d/between-nodes.conf", "ssh/between-nodes.sshd.j2", validate=_VALID)
+    yield from (certificate, config, Template("/etc/ssh/ssh_config.d/batchyard.conf", "ssh/between-nodes.ssh.j2"))
+    yield File("/etc/ssh/ssh_known_hosts2", f"@cert-authority * {Secret('ssh', 'ssh-authority')}\n")
+    # shosts.equiv takes no wildcard but a netgroup. Any name will do, as the certificate must prove it.
+    yield from (File("/etc/ssh/shosts.equiv", "+@members\n"), File("/etc/netgroup", "members (,,)\n"))
+    yield Command(
+        "read netgroups from their file",
+        run="sed -i --follow-symlinks '/^netgroup:/{/files/!s/:/: files/}' /etc/nsswitch.conf",
+        unless="getent netgroup members",
+    )
+    unit = node.os.pick(debian="ssh", el="sshd")
+    yield Command("reload sshd", run=f"systemctl reload {unit}", on_change=[certificate, config])
+    # The account has no shell, so a login that is let in ends with status 1; ssh's own failures are 255.
+    login = f"runuser -u {PROOF_USER} -- ssh -o BatchMode=yes {node.cluster.head.name} true; [ $? = 1 ]"
+    yield Succeeds("users log in to the head without a password", login)

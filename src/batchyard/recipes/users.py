@@ -16,6 +16,7 @@ _TAKEN = """
     root daemon bin sys sync games man lp mail news uucp proxy www-data backup list irc nobody nogroup adm tty disk kmem
     dialout fax voice cdrom floppy tape sudo audio dip operator src shadow utmp video sasl plugdev staff users input kvm
     render sgx sshd messagebus dnsmasq statd munge slurm ganglia ssl-cert
+    apache chrony condor cvmfs dask gluster squid xrootd wheel
 """
 _PACKAGED_SHELLS = ("csh", "fish", "ksh", "tcsh", "zsh")
 

@@ -2,9 +2,19 @@
 
 from batchyard.model.recipe import Attributes, Yields, recipe
 from batchyard.model.resources import Command, Service, Template
-from batchyard.model.view import NodeView
+from batchyard.model.view import DATA, NodeView
 
 SCRIPT = "/usr/local/sbin/batchyard-volumes"
+
+
+def needs_volume(unit: str, path: str = DATA) -> Template:
+    """Keeps a service from starting, and so from writing to the system disk, while its volume is not mounted."""
+    return Template(
+        f"/etc/systemd/system/{unit}.service.d/batchyard.conf",
+        "volumes/needs-volume.conf.j2",
+        path=path,
+        phase="install",
+    )
 
 
 @recipe("volumes")

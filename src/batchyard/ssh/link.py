@@ -1,10 +1,12 @@
 """One SSH connection to one node, as root, with its host key known beforehand."""
 
+import io
 import logging
 import shlex
 import socket
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import IO
 
 import paramiko
 from paramiko.hostkeys import HostKeyEntry
@@ -99,18 +101,23 @@ class Link:
     def run(
         self,
         command: str,
-        stdin: bytes = b"",
+        stdin: bytes | IO[bytes] = b"",
         seconds: float | None = COMMAND_SECONDS,
         on_output: Callable[[bytes], None] = lambda _: None,
+        sink: IO[bytes] | None = None,
     ) -> Reply:
-        """Nothing of the command, its input or its output is logged."""
+        """Nothing of the command, its input or its output is logged. With a `sink`, the output goes there instead."""
 
-        def read(receive: Callable[[int], bytes], heard: Callable[[bytes], None] = lambda _: None) -> bytes:
-            chunks = []
-            while chunk := receive(1 << 16):
-                chunks.append(chunk)
-                heard(chunk)
-            return b"".join(chunks)
+        def read_output(channel: paramiko.Channel) -> bytes:
+            kept = io.BytesIO()
+            try:
+                while chunk := channel.recv(1 << 16):
+                    (sink or kept).write(chunk)
+                    on_output(chunk)
+            except OSError as error:
+                channel.close()
+                raise BatchyardError(f"cannot store what {self.name} sends: {error.strerror}") from None
+            return kept.getvalue()
 
         transport = self.transport()
         try:
@@ -120,8 +127,8 @@ class Link:
                 transport.open_session() as channel,
             ):
                 channel.exec_command(command)
-                out, err = Task(lambda: read(channel.recv, on_output)), Task(lambda: read(channel.recv_stderr))
-                _send(channel, stdin)
+                out, err = Task(lambda: read_output(channel)), Task(lambda: channel.makefile_stderr("rb").read())
+                _send(channel, io.BytesIO(stdin) if isinstance(stdin, bytes) else stdin)
                 reply = Reply(channel.recv_exit_status(), out.result(), err.result())
         except (OSError, EOFError, paramiko.SSHException) as error:
             raise UnreachableError(f"{self.name} dropped the connection: {error}") from None
@@ -142,10 +149,10 @@ class Link:
             self._client = None
 
 
-def _send(channel: paramiko.Channel, data: bytes) -> None:
+def _send(channel: paramiko.Channel, source: IO[bytes]) -> None:
     try:
-        for start in range(0, len(data), 1 << 18):  # sendall copies what is left after each packet
-            channel.sendall(data[start : start + (1 << 18)])
+        while chunk := source.read(1 << 18):  # sendall copies what is left after each packet
+            channel.sendall(chunk)
         channel.shutdown_write()
     except OSError:
         pass  # the command ended without reading it all; its status tells why

@@ -141,9 +141,11 @@ do_unpack() { # archive key
     mv "$2.new" "$2"
 }
 
-pack() { # tree archive
-    tar -cf - -C "$1" --numeric-owner --xattrs --xattrs-include='*' . >"$2"
-    chown "$OWNER" "$2"
+pack() { # tree archive path...
+    tree=$1 archive=$2
+    shift 2
+    tar -cf - -C "$tree" --numeric-owner --xattrs --xattrs-include='*' -- "$@" >"$archive"
+    chown "$OWNER" "$archive"
 }
 
 do_container() { # machine bridge kernel-arguments bind...
@@ -167,13 +169,14 @@ do_container() { # machine bridge kernel-arguments bind...
         mkdir -p "${bind%%:*}"
         set -- "$@" "--bind=/run/lab/$bind"
     done
+    [ ! -c /dev/fuse ] || set -- "$@" --bind=/dev/fuse
     read -r layers <"$machine/layers"
     options=lowerdir=$layers,upperdir=$machine/upper,workdir=$machine/work,index=off,metacopy=off,redirect_dir=nofollow
     # The name is new at each start, as the kernel may still hold the last one's network interface.
     # shellcheck disable=SC2016,SC2086
     exec unshare --mount sh -c 'mount -t overlay -o "$1" overlay "$2" && shift 2 && exec "$@"' - "$options" "$machine/root" \
         systemd-nspawn --quiet --boot --register=no --keep-unit --console=read-only --settings=no \
-        --link-journal=no --resolv-conf=off --timezone=off --directory="/run/lab/$machine/root" \
+        --link-journal=no --resolv-conf=off --timezone=off --capability=CAP_IPC_LOCK --directory="/run/lab/$machine/root" \
         --machine="n$$" --network-bridge="$bridge" "$@" -- $arguments
 }
 
@@ -183,9 +186,22 @@ do_remove() {
     rm -rf --one-file-system "/run/lab/${1:?}"
 }
 
-do_export() { # machine archive
-    kill_cgroup "$1"
-    pack "/run/lab/$1/upper" "$2"
+# The layer is also left unpacked, by hard links, as it is about to be booted.
+do_export() { # machine archive key path...
+    machine=$1 archive=$2 layer=/run/lab/layers/$3
+    shift 3
+    kill_cgroup "$machine"
+    pack "/run/lab/$machine/upper" "$archive" "$@"
+    exec 9>"$layer.lock"
+    flock 9
+    [ ! -d "$layer" ] || return 0
+    rm -rf "$layer.new"
+    mkdir "$layer.new"
+    for path; do
+        mkdir -p "$layer.new/$(dirname "$path")"
+        cp -alT "/run/lab/$machine/upper/$path" "$layer.new/$path"
+    done
+    mv "$layer.new" "$layer"
 }
 
 # The one step that reaches the host's network, to fetch the base system.
@@ -200,7 +216,7 @@ do_bootstrap() { # key archive mmdebstrap-arguments...
     nsenter --net="$HOST_NET" --mount="$HOST_MNT" unshare --mount-proc sh -c \
         'mount --bind "$LAB/scratch" "$SOCKETS" && cd "$SOCKETS" && exec "$@"' - \
         mmdebstrap --mode=root --format=directory "$@"
-    pack "$tree" "$archive"
+    pack "$tree" "$archive" .
     install -m 644 -o "${OWNER%:*}" -g "${OWNER#*:}" -t "${archive%/*}" "$tree/boot/kernel" "$tree/boot/initrd"
     [ -d "$LAB/layers/$key" ] || mv "$tree" "$LAB/layers/$key"
 }

@@ -1,0 +1,3 @@
+description: AliRoot, for logins and for jobs.
+roles: [root]
+recipes: [aliroot]

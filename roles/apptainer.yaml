@@ -1,0 +1,2 @@
+description: Lets users run containers.
+recipes: [apptainer]

@@ -1,0 +1,2 @@
+description: Mounts CVMFS repositories.
+recipes: [cvmfs]

@@ -1,0 +1,3 @@
+description: Gives users Dask, its key and ROOT.
+roles: [users, root]
+recipes: [dask.client]

@@ -1,0 +1,3 @@
+description: One Dask worker with ROOT for each core.
+roles: [root]
+recipes: [dask.worker]

@@ -1,0 +1,2 @@
+description: Mounts the GlusterFS volume.
+recipes: [gluster.client]

@@ -1,0 +1,3 @@
+description: Runs HTCondor jobs.
+roles: [users]
+recipes: [htcondor.execute]

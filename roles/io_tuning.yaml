@@ -1,0 +1,2 @@
+description: Sets read-ahead, queue depth and scheduler of disks.
+recipes: [io]

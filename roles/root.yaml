@@ -1,0 +1,2 @@
+description: CERN's ROOT, for logins and for jobs.
+recipes: [root]

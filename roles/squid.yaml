@@ -1,0 +1,2 @@
+description: A cache for CVMFS.
+recipes: [squid]

@@ -1,0 +1,3 @@
+description: Torque's server and scheduler. Its node is the head.
+roles: [torque_client]
+recipes: [torque.server, torque.scheduler]

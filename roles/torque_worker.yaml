@@ -1,0 +1,3 @@
+description: Runs Torque jobs.
+roles: [torque_client]
+recipes: [torque.worker]

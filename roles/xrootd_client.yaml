@@ -1,0 +1,2 @@
+description: xrdcp and xrdfs.
+recipes: [xrootd.client]

@@ -1,0 +1,2 @@
+description: Keeps files for xrootd. It needs a volume.
+recipes: [xrootd.server]

@@ -1,0 +1,205 @@
+"""HTCondor, through its commands on the head. Workers join by themselves, and each submit node has its own queue."""
+
+import json
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
+
+from batchyard.batch.protocol import OURS, Job, Submission, Worker, WorkerState, in_lots, is_enabled
+from batchyard.model.errors import BatchyardError, last_lines
+from batchyard.recipes.htcondor import DOMAIN
+from batchyard.ssh.link import Link, line
+from batchyard.tasks import polls
+
+_SILENT_SECONDS = 70  # three of a worker's reports
+_SETTLE_SECONDS = 60
+_QUEUED, _ON_A_WORKER = (1, 5), (2, 6, 7)  # idle, held; running, sending output, suspended
+_SLOTS = (
+    "condor_status -startd -json -attributes "
+    "Machine,SlotType,Draining,DrainReason,Unfit,LastHeardFrom,ClientMachine,Activity"
+)
+# The head's own queue is asked directly, since the collector learns of it only some time after it starts.
+_JOBS = """ask() { condor_q -allusers -json -attributes GlobalJobId,Owner,JobStatus,RemoteHost "$@"; }
+head=$(condor_config_val FULL_HOSTNAME)
+ask
+others=$(condor_status -schedd -constraint "Machine != \\"$head\\"" -af Name)
+for name in $others; do ask -name "$name"; done"""
+_SUBMIT = """cat >"$0.sh" && chmod +x "$0.sh" &&
+exec condor_submit -terse executable="$0.sh" output="$0" "$@" -queue 1 </dev/null"""
+
+Ad = dict[str, Any]
+
+
+def _ads(text: str, command: str) -> Iterator[Ad]:
+    """From JSON lists, one after another. With no ad to show, a command prints no list at all."""
+    decoder, rest = json.JSONDecoder(), text.strip()
+    while rest:
+        try:
+            ads, end = decoder.raw_decode(rest)
+        except ValueError:
+            raise BatchyardError(f"cannot read the answer of {command}: {rest!r:.100}") from None
+        yield from ads
+        rest = rest[end:].lstrip()
+
+
+def _node(name: str) -> str:
+    """From a machine's or a slot's name, such as `slot1_2@worker-1.internal`."""
+    return name.rpartition("@")[2].partition(".")[0]
+
+
+def parse_jobs(text: str) -> list[Job]:
+    """A job's id is its number and its submit node, as in `12.0@head-1`."""
+    jobs = []
+    for ad in _ads(text, "condor_q"):
+        host, number, _ = ad["GlobalJobId"].split("#")
+        queue = _node(host)
+        if ad["JobStatus"] in _QUEUED:
+            jobs.append(Job(f"{number}@{queue}", ad["Owner"], "queued"))
+        elif "RemoteHost" in ad or ad["JobStatus"] in _ON_A_WORKER:  # one that was removed may still be ending
+            nodes = (_node(ad["RemoteHost"]),) if "RemoteHost" in ad else ()
+            jobs.append(Job(f"{number}@{queue}", ad["Owner"], "running", nodes))
+    return jobs
+
+
+def parse_workers(text: str, now: int, jobs: Sequence[Job], head: str) -> dict[str, Worker]:
+    """The collector's view lags, so the queues tell who has jobs. It adds those of a queue that it has yet to list."""
+    slots = list(_ads(text, "condor_status"))
+    occupied = {node for job in jobs for node in job.nodes}
+    occupied |= {
+        _node(ad["Machine"])
+        for ad in slots
+        if ad.get("Activity") != "Idle" and _node(ad.get("ClientMachine", head)) != head
+    }
+    workers = dict.fromkeys(occupied, Worker("down", has_jobs=True, reason="it does not answer the server"))
+    for ad in slots:
+        if ad.get("SlotType") == "Dynamic":
+            continue
+        has_jobs = _node(ad["Machine"]) in occupied
+        state: WorkerState = "busy" if has_jobs else "idle"
+        reason = ""
+        if now - ad["LastHeardFrom"] > _SILENT_SECONDS:
+            state, reason = "down", "it does not answer the server"
+        elif ad.get("Draining"):
+            state, reason = "draining", ad.get("DrainReason", "it is draining")
+        elif ad.get("Unfit") != "":
+            state, reason = "down", ad.get("Unfit", "it has not checked its file systems yet")
+        workers[_node(ad["Machine"])] = Worker(state, has_jobs, reason)
+    return workers
+
+
+class HTCondor:
+    def __init__(self, head: Link) -> None:
+        self._head = head
+
+    def is_installed(self) -> bool:
+        return is_enabled(self._head, "condor")
+
+    def _view(self, jobs: Sequence[Job] = ()) -> dict[str, Worker]:
+        now, _, slots = self._head.script(f"date +%s\n{_SLOTS}", "list HTCondor's machines").partition("\n")
+        return parse_workers(slots, int(now), jobs, self._head.name)
+
+    def workers(self) -> dict[str, Worker]:
+        return self._view(self.jobs())
+
+    def jobs(self) -> list[Job]:
+        return parse_jobs(self._head.script(_JOBS, "list HTCondor's jobs"))
+
+    def submit(self, submissions: Sequence[Submission]) -> list[str]:
+        options = ("initialdir=/", "should_transfer_files=NO", "request_memory=16", "request_disk=16")
+        calls = [
+            job.piped_into(
+                "sh",
+                "-c",
+                _SUBMIT,
+                job.log,
+                f"error={job.log}",
+                f'requirements=Machine=="{job.node}.{DOMAIN}"',
+                *options,
+            )
+            for job in submissions
+        ]
+        rows = self._head.script("\n".join(["cd /", *calls]), "submit a job").splitlines()
+        return [f"{row.split()[0]}@{self._head.name}" for row in rows if row.strip()]
+
+    def _for_jobs(self, jobs: Collection[str], doing: str, *command: str) -> None:
+        """A job that has ended meanwhile makes the command fail, so only a queue that does not answer is an error."""
+        numbers: dict[str, list[str]] = {}
+        for number, _, queue in (job.partition("@") for job in jobs):
+            numbers.setdefault(queue, []).append(number)
+        calls = []
+        for queue, own in numbers.items():
+            where = () if queue == self._head.name else ("-name", queue)
+            calls += [
+                f"{line(*command, *where, *lot)} || {line('condor_q', *where, '-totals')}" for lot in in_lots(own)
+            ]
+        if calls:
+            self._head.script("\n".join(calls), doing)
+
+    def cancel(self, jobs: Collection[str]) -> None:
+        self._for_jobs(jobs, "cancel jobs", "condor_rm")
+
+    def hold(self, jobs: Collection[str]) -> None:
+        self._for_jobs(jobs, "hold jobs", "condor_hold")
+
+    def _set_draining(self, nodes: Collection[str], wanted: bool, *options: str) -> None:
+        """Only a worker itself can drain. One that cannot be told is forgotten, until it reports again."""
+        if not nodes:
+            return
+        view = self._view()
+        pending = [node for node in nodes if node in view and (view[node].state == "draining") != wanted]
+        tell = line(
+            "xargs",
+            "-r",
+            "-P16",
+            "-n1",
+            "sh",
+            "-c",
+            'timeout 20 condor_drain "$@" >&2 && shift $(($# - 1)) && echo "$1"; :',
+            "-",
+            *options,
+        )
+        told = self._head.script(
+            f"{line('printf', '%s ', *pending)} | {tell}", "drain workers", 120 + 2 * len(pending)
+        ).split()
+        for _ in polls(_SETTLE_SECONDS, 0.3):
+            view = self._view()
+            if all(node not in view or (view[node].state == "draining") == wanted for node in told):
+                break
+        if deaf := [node for node in pending if node not in told and node in view and view[node].state != "down"]:
+            self._forget(deaf)
+
+    def drain(self, nodes: Collection[str], reason: str) -> None:
+        self._set_draining(nodes, True, "-graceful", "-reason", reason)
+
+    def resume(self, nodes: Collection[str]) -> None:
+        self._set_draining(nodes, False, "-cancel")
+
+    def _forget(self, nodes: Collection[str]) -> None:
+        for lot in in_lots(nodes):
+            machines = ",".join(f"{node}.{DOMAIN}" for node in lot)
+            among = f'stringListMember(Machine, "{machines}")'
+            query = f'MyType = "Query"\nTargetType = "Machine"\nRequirements = {among}\n'
+            self._head.script(
+                f"{line('printf', '%s', query)} | condor_advertise INVALIDATE_STARTD_ADS -", "forget workers"
+            )
+
+    def write_off(self, nodes: Collection[str], reason: str) -> None:
+        """HTCondor keeps no list of workers, so these are simply forgotten."""
+        self._forget(nodes)
+        gone = set(nodes)
+        for waited in polls(_SETTLE_SECONDS, 0.5) if gone else ():
+            if not (lost := [job.id for job in self.jobs() if gone.intersection(job.nodes)]):
+                return
+            if not waited:
+                self._for_jobs(lost, "queue lost jobs again", "condor_vacate_job", "-fast")
+
+    def leave(self, nodes: Collection[str]) -> None:
+        self.write_off(nodes, f"{OURS}removed")
+
+    def rejoin(self, workers: Collection[Link]) -> None:
+        """A worker's own report has its size."""
+
+    def runs_jobs(self, worker: Link) -> bool:
+        return bool(worker.script("pgrep -x condor_starter || [ $? = 1 ]", "list its jobs").strip())
+
+    def worker_log(self, worker: Link) -> str:
+        return last_lines(worker.run("tail -qn 5 /var/log/condor/MasterLog /var/log/condor/StartLog").text)

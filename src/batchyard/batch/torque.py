@@ -1,0 +1,134 @@
+"""Torque, through its commands on the head. The server's recipe makes workers known to it."""
+
+import re
+from collections.abc import Collection, Sequence
+from xml.etree import ElementTree
+
+from batchyard.batch.protocol import OURS, Job, Submission, Worker, WorkerState, in_lots, is_enabled
+from batchyard.model.errors import BatchyardError, last_lines
+from batchyard.ssh.link import Link, line
+
+_RUNNING = ("R", "E", "S")
+_HOME = "/run/torque-home"
+# A Torque that was built for NUMA lists `worker-1` by its one board, as `worker-1-0`. No node's own number is 0.
+_BOARD = "-0"
+# A job that forbids a second run is purged, as nothing else ends it while its worker is away.
+_RERUN = """for job; do
+    qrerun -f "$job" || { qstat -f "$job" | grep -q 'Rerunable = False' && qdel -p "$job"; }
+done"""
+
+
+def _elements(text: str, tag: str, command: str) -> list[ElementTree.Element]:
+    try:
+        # Torque passes on the control characters of a job's environment, which XML forbids.
+        return ElementTree.fromstring(re.sub(r"[\x00-\x08\x0b-\x1f\ufffe\uffff]", "", text).strip()).findall(tag)
+    except ElementTree.ParseError as error:
+        raise BatchyardError(f"cannot read the answer of {command} ({error}): {text!r:.100}") from None
+
+
+def parse_workers(text: str) -> dict[str, Worker]:
+    """From `pbsnodes -x`. The copy of the jobs in a node's status lags, so only its own list counts."""
+    workers = {}
+    for node in _elements(text, "Node", "pbsnodes"):
+        flags, has_jobs = set(node.findtext("state", "").split(",")), bool(node.findtext("jobs"))
+        state: WorkerState = "busy" if has_jobs else "idle"
+        reason = ""
+        if "MOM-list-not-sent" in flags:  # a new node is offline by itself, for up to 20 s
+            state, reason = "down", "it has not joined yet"
+        elif "offline" in flags:
+            state, reason = "draining", node.findtext("note") or "it is offline"
+        elif not flags <= {"free", "job-exclusive", "job-sharing", "busy", "reserve"}:
+            said = re.search(r"message=ERROR:? (.*?)(,\w+=|$)", node.findtext("status", ""), re.DOTALL)
+            state, reason = "down", said[1].strip() if said else "it does not answer the server"
+        workers[node.findtext("name", "")] = Worker(state, has_jobs, reason)
+    return workers
+
+
+def parse_jobs(text: str) -> list[Job]:
+    """From `qstat -x -t`."""
+    jobs = []
+    for job in _elements(text, "Job", "qstat"):
+        name, user = job.findtext("Job_Id", ""), job.findtext("Job_Owner", "").partition("@")[0]
+        if (state := job.findtext("job_state")) in _RUNNING:
+            hosts = [slots.partition("/")[0].removesuffix(_BOARD) for slots in job.findtext("exec_host", "").split("+")]
+            jobs.append(Job(name, user, "running", tuple(dict.fromkeys(filter(None, hosts)))))
+        elif state != "C":
+            jobs.append(Job(name, user, "queued"))
+    return jobs
+
+
+class Torque:
+    def __init__(self, head: Link) -> None:
+        self._head = head
+        self._listed: dict[str, str] = {}
+
+    def is_installed(self) -> bool:
+        return is_enabled(self._head, "pbs_server")
+
+    def workers(self) -> dict[str, Worker]:
+        reply = self._head.run("pbsnodes -x")
+        if reply.status and b"node list is empty" not in reply.err:
+            said = last_lines(reply.err.decode(errors="replace"), 2)
+            raise BatchyardError(f"{self._head.name} could not list Torque's nodes:\n{said}")
+        workers = {} if reply.status else parse_workers(reply.text)
+        self._listed = {name.removesuffix(_BOARD): name for name in workers}
+        return {node: workers[name] for node, name in self._listed.items()}
+
+    def _names(self, nodes: Collection[str]) -> list[str]:
+        """As Torque lists them. pbsnodes would take an unknown one without a word."""
+        if not self._listed.keys() >= set(nodes):
+            self.workers()
+        if strangers := set(nodes) - self._listed.keys():
+            raise BatchyardError(f"Torque has no node {min(strangers)}")
+        return [self._listed[node] for node in nodes]
+
+    def _for_all(self, names: Collection[str], doing: str, *command: str, or_else: str = "") -> None:
+        if names:
+            calls = [line(*command, *lot) + or_else for lot in in_lots(names)]
+            self._head.script("\n".join(calls), doing, seconds=120 + 10 * len(names))
+
+    def jobs(self) -> list[Job]:
+        return parse_jobs(self._head.script("qstat -x -t", "list Torque's jobs"))
+
+    def submit(self, submissions: Sequence[Submission]) -> list[str]:
+        options = ("-q", "batchyard", "-N", "batchyard", "-r", "n", "-m", "n", "-j", "oe", "-S", "/bin/sh")
+        calls = [
+            job.piped_into("qsub", *options, "-l", f"nodes={name}:ppn=1,walltime=120", "-o", job.log)
+            for job, name in zip(submissions, self._names([job.node for job in submissions]), strict=True)
+        ]
+        return self._head.script("\n".join(["cd /", *calls]), "submit a job").split()
+
+    def cancel(self, jobs: Collection[str]) -> None:
+        # A job that has ended is an unknown one, or in the wrong state.
+        self._for_all(jobs, "cancel jobs", "qdel", or_else=" || qstat -B >/dev/null")
+
+    def hold(self, jobs: Collection[str]) -> None:
+        self._for_all(jobs, "hold jobs", "qhold", "-h", "o")
+
+    def drain(self, nodes: Collection[str], reason: str) -> None:
+        self._for_all(self._names(nodes), "drain workers", "pbsnodes", "-o", "-N", reason)
+
+    def resume(self, nodes: Collection[str]) -> None:
+        self._for_all(self._names(nodes), "resume workers", "pbsnodes", "-c", "-N", "")
+
+    def write_off(self, nodes: Collection[str], reason: str) -> None:
+        self.drain(nodes, reason)
+        gone = set(nodes)
+        lost = [job.id for job in self.jobs() if gone.intersection(job.nodes)] if gone else []
+        self._for_all(lost, "queue lost jobs again", "sh", "-ec", _RERUN, "-")
+
+    def leave(self, nodes: Collection[str]) -> None:
+        self.write_off(nodes, f"{OURS}removed")  # deleting a node that is not offline may hang
+        if nodes:
+            calls = [line("qmgr", "-c", f"delete node {','.join(lot)}") for lot in in_lots(nodes)]
+            self._head.script("\n".join(calls), "remove workers from Torque", seconds=120 + 10 * len(nodes))
+
+    def rejoin(self, workers: Collection[Link]) -> None:
+        """The server's recipe has set their sizes already."""
+
+    def runs_jobs(self, worker: Link) -> bool:
+        return ".JB" in worker.script(f"[ ! -e {_HOME} ] || ls {_HOME}/mom_priv/jobs", "list its jobs")
+
+    def worker_log(self, worker: Link) -> str:
+        logs = f"journalctl --no-pager --quiet -o cat -n 4 -u pbs_mom; cat {_HOME}/mom_logs/* | tail -n 6"
+        return last_lines(worker.run(logs).text)

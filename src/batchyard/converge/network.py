@@ -1,0 +1,78 @@
+"""Lends a node the controller's way to mirrors and repositories, through the SSH connection, for one command."""
+
+import re
+import secrets
+import ssl
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import paramiko
+
+from batchyard.converge import hostapt, proxy
+from batchyard.converge.target import NETWORK, Target
+from batchyard.model.errors import BatchyardError
+from batchyard.model.resources import Build, Command, File, Resource
+from batchyard.ssh.link import line
+from batchyard.tasks import Task
+
+_FOLDER = NETWORK.rpartition("/")[0]
+_PRESET = "/run/systemd/system-preset/00-batchyard.preset"
+_TRUST = ("SSL_CERT_FILE", "CURL_CA_BUNDLE", "GIT_SSL_CAINFO", "PIP_CERT", "REQUESTS_CA_BUNDLE")
+
+
+def _named_urls(resources: Iterable[Resource]) -> Iterator[str]:
+    for resource in resources:
+        if isinstance(resource, Build | Command) or (isinstance(resource, File) and resource.phase == "sources"):
+            text = resource.content if isinstance(resource, File) else resource.run
+            yield from re.findall(r"https?://[\w.-]+(?::\d{1,4}|:[1-5]\d{4}|:6[0-4]\d{3})?\b", str(text))
+
+
+@contextmanager
+def lent_network(target: Target, resources: Iterable[Resource] = (), *, quiet_daemons: bool = False) -> Iterator[None]:
+    """Of the controller's own addresses, the node reaches only its mirrors and those that the resources name.
+
+    With `quiet_daemons`, packages neither start nor enable their daemons, which would otherwise run for a while with
+    the distribution's open defaults.
+    """
+    link, password, mirrors = target.link, secrets.token_hex(16), hostapt.sources(target.system)
+    named = {proxy.endpoint(urlsplit(url)) for url in (*(row.split()[1] for row in mirrors), *_named_urls(resources))}
+    transport = link.transport()
+
+    def serve(channel: paramiko.Channel, *_: object) -> None:
+        Task(lambda: proxy.serve(channel, password, named))
+
+    try:
+        port = transport.request_port_forward("127.0.0.1", 0, serve)
+    except paramiko.SSHException:
+        raise BatchyardError(f"the sshd of {link.name} forbids the port forwarding that packages arrive by") from None
+    url = f"http://node:{password}@127.0.0.1:{port}/"
+    environment = dict.fromkeys(("http_proxy", "https_proxy"), url) | {"APT_CONFIG": f"{_FOLDER}/apt.conf"}
+    apt = [*hostapt.options(), 'Acquire::Languages "none";', 'DPkg::Lock::Timeout "300";']
+    apt += [f'Acquire::{scheme}::Proxy "{url}";' for scheme in ("http", "https")]
+    apt.append('APT::Update::Error-Mode "any";')
+    shared = {}
+    if quiet_daemons:
+        shared[_PRESET], environment["SYSTEMD_OFFLINE"] = "disable *", "1"
+    if mirrors and not target.own_sources:
+        shared[f"{_FOLDER}/sources.list"] = "\n".join(mirrors)
+        apt.append(f'Dir::Etc::SourceList "{_FOLDER}/sources.list";')
+    if trusted := ssl.get_default_verify_paths().cafile:
+        shared[f"{_FOLDER}/ca.pem"] = Path(trusted).read_text()
+        apt.append(f'Acquire::https::CaInfo "{_FOLDER}/ca.pem";')
+        environment |= dict.fromkeys(_TRUST, f"{_FOLDER}/ca.pem")
+    exports = line("export", *(f"{name}={value}" for name, value in environment.items()))
+    private = {f"{_FOLDER}/apt.conf": "\n".join(apt), NETWORK: exports}
+
+    def write(texts: dict[str, str]) -> Iterator[str]:
+        return (line("printf", "%s\\n", text) + f" >{path}" for path, text in texts.items())
+
+    steps = [f"mkdir -p {_FOLDER} {Path(_PRESET).parent}", *write(shared), "umask 077", *write(private)]
+    link.script("\n".join(steps), "prepare to fetch through the controller")
+    try:
+        yield
+    finally:
+        with suppress(BatchyardError, paramiko.SSHException):
+            link.run(f"rm -rf {_FOLDER} {_PRESET}")
+            transport.cancel_port_forward("127.0.0.1", port)

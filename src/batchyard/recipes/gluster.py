@@ -1,0 +1,76 @@
+"""One GlusterFS volume over a pool's disks, and its clients."""
+
+from pydantic import Field
+
+from batchyard.model.checks import Listening, Succeeds
+from batchyard.model.cluster import VolumeName
+from batchyard.model.errors import InputError
+from batchyard.model.recipe import Yields, recipe
+from batchyard.model.resources import Command, Directory, Package, Service, Template
+from batchyard.model.view import Node, NodeView
+from batchyard.recipes.fence import fence
+from batchyard.recipes.mounts import Guarded, MountPoint, guarded
+
+_ASSEMBLE = "/usr/local/sbin/batchyard-gluster"
+# A client that has lost its daemon must be mounted anew. With no replicas, each brick that is away hides files.
+_CHECK = """stat -f "$1" >/dev/null || {{ pgrep -f "^/usr/sbin/glusterfs .* $1$" || umount -lci "$1"; exit 1; }}
+away=$(cat "$1"/.meta/graphs/active/*-client-*/private | grep -c '^connected = 0')
+[ "$away" -lt {replicas} ] || {{ echo "$away of its bricks are away"; exit 1; }}"""
+
+
+class Settings(Guarded):
+    volume: VolumeName = Field(default="gluster", description="The pool's volume that holds a server's brick.")
+    replicas: int = Field(default=1, ge=1, description="Copies of each file. It cannot change later.")
+    mount: MountPoint = Field(default="/gluster", description="Where clients mount it.")
+
+
+def _servers(node: NodeView) -> list[Node]:
+    if not (servers := node.cluster.all(recipe="gluster.server")):
+        raise InputError('needs a node with the role "gluster_server"')
+    return servers
+
+
+@recipe("gluster.server", Settings, late=True)
+def server(node: NodeView, settings: Settings) -> Yields:
+    servers, volume = _servers(node), node.volume(settings.volume)
+    if settings.replicas == 2:
+        raise InputError("gluster.replicas: with 2 copies, neither can tell which is right after a split; use 1 or 3")
+    if len(servers) % settings.replicas:
+        raise InputError(f"{settings.replicas} replicas need a multiple of that many servers, not {len(servers)}")
+    if node.os.family == "el":
+        yield Package("centos-release-gluster11", phase="sources")
+    unit = Template("/etc/systemd/system/glusterd.service.d/batchyard.conf", "gluster/glusterd.conf.j2", volume=volume)
+    config = Template("/etc/glusterfs/glusterd.vol", "gluster/glusterd.vol.j2")
+    yield from (Package("glusterfs-server"), unit, config, Directory(f"{volume}/state"))
+    yield Directory(f"{volume}/brick", mode=0o1777, once=True)
+    yield from fence(node, "gluster", "24007, 49152-49251", ["glusterd"])
+    yield Service("glusterd", restart_on=[unit, config])
+    yield Listening(24007)
+    yield Template(_ASSEMBLE, "gluster/assemble.sh.j2", mode=0o755, phase="install")
+    if node.name == servers[0].name:
+        bricks = " ".join(f"{peer.name}:/srv/{peer.settings['gluster'].volume}/brick" for peer in servers)
+        call = f"{node.cluster.name} {settings.replicas} {bricks}"
+        yield Command(
+            "assemble the Gluster volume",
+            run=f"{_ASSEMBLE} make {call}",
+            unless=f"{_ASSEMBLE} check {call}",
+            phase="join",
+        )
+    yield Succeeds("its Gluster brick is served", f"pgrep -f -- '[-]-brick-name {volume}/brick'")
+
+
+@recipe("gluster.client", Settings, late=True)
+def client(node: NodeView, settings: Settings) -> Yields:
+    first, *others = _servers(node)
+    node.cluster.wait_for(first, "gluster.server")
+    yield Package(debian="glusterfs-client", el="glusterfs-fuse")
+    # The first three are enough to learn of the rest, so more servers change no client.
+    spares = [f"backup-volfile-servers={':'.join(peer.name for peer in others[:2])}"] if others else []
+    yield from guarded(
+        settings.mount,
+        settings,
+        _CHECK.format(replicas=(first.settings["gluster"].replicas + 1) // 2),
+        source=f"{first.name}:/{node.cluster.name}",
+        kind="glusterfs",
+        options=("nosuid", "nodev", *spares),
+    )

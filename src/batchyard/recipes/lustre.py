@@ -1,0 +1,88 @@
+"""The Lustre client, from Whamcloud's packages for Enterprise Linux."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from batchyard.model.errors import InputError
+from batchyard.model.recipe import Attributes, Yields, recipe
+from batchyard.model.resources import Command, Package, Template
+from batchyard.model.schema import Url, matching
+from batchyard.model.view import NodeView
+from batchyard.recipes.mounts import Guarded, MountPoint, Option, guarded
+from batchyard.recipes.sources import repository
+
+_NETWORK = r"(tcp|o2ib|kfi|efa)\d*"
+_NID = rf"[A-Za-z0-9][\w.-]*@{_NETWORK}"
+_HOST = rf"{_NID}(,{_NID})*"
+_KERNEL = '"$(uname -r)"'
+# `df` succeeds with dead targets, and `lfs check` exits 0 with them, so read what it says of this file system's.
+_CHECK = (
+    'stat -f "$1" >/dev/null && said=$(lfs check servers 2>&1 | grep -E "(^|\'){name}-(MDT|OST)") && '
+    "! printf '%s\\n' \"$said\" | grep -v ' active\\.$'"
+)
+
+
+class Mount(Guarded):
+    source: Annotated[
+        str, matching(rf"{_HOST}(:{_HOST})*:/[\w-]{{1,8}}(/[\w.-]+)*", 'a Lustre source such as "mgs@tcp0:/fs"')
+    ] = Field(description="As `mount.lustre` takes it: commas join one host's NIDs, and colons part failover hosts.")
+    options: tuple[Option, ...] = Field(default=("flock", "nosuid", "nodev"), description="Mount options.")
+
+
+class Settings(Attributes):
+    mounts: dict[MountPoint, Mount] = Field(default_factory=dict, description="By mount point.")
+    networks: tuple[
+        Annotated[str, matching(rf"{_NETWORK}(\([\w.-]+(,[\w.-]+)*\))?", 'a network such as "tcp0(eth0)"')], ...
+    ] = Field(default=(), description="LNet networks. With none, `tcp0` on the first interface.")
+    module: Literal["kmod", "dkms"] = Field(default="dkms", description="A prebuilt module, or one built on the node.")
+    version: Annotated[str, matching(r"\d+\.\d+\.\d+", "a version such as 2.15.7")] = Field(
+        default="2.15.7", description="Whamcloud must have built it for the node's minor release."
+    )
+    repository: Url | None = Field(default=None, description="A repository to use in place of Whamcloud's.")
+    key: Url | None = Field(default=None, description="Its signing key. Whamcloud signs nothing.")
+
+
+@recipe("lustre.client", Settings, late=True)
+def client(node: NodeView, settings: Settings) -> Yields:
+    if not settings.mounts:
+        return
+    if node.os.family != "el":
+        raise InputError(f"Lustre's client is not packaged for {node.os.name}; give the pool an el-9 image")
+    yield from _software(node, settings)
+    lnet = Template("/etc/modprobe.d/lustre.conf", "mounts/lnet.conf.j2", networks=settings.networks)
+    yield lnet
+    for where, mount in settings.mounts.items():
+        yield from guarded(
+            where,
+            mount,
+            _CHECK.format(name=mount.source.partition(":/")[2].partition("/")[0]),
+            source=mount.source,
+            kind="lustre",
+            options=mount.options,
+            release="grep -q ' lustre ' /proc/mounts || lustre_rmmod",  # LNet reads its networks when it is loaded
+            restart_on=(lnet,),
+        )
+
+
+def _software(node: NodeView, settings: Settings) -> Yields:
+    # Whamcloud has a folder for each minor release, which dnf has no variable for.
+    yield Command(
+        "tell dnf the minor release",
+        run='. /etc/os-release; echo "$VERSION_ID" >/etc/dnf/vars/el_release',
+        unless='. /etc/os-release; grep -qx "$VERSION_ID" /etc/dnf/vars/el_release',
+        phase="sources",
+    )
+    whamcloud = f"https://downloads.whamcloud.com/public/lustre/lustre-{settings.version}/el$el_release/client/"
+    yield from repository(node, "lustre", settings.repository or whamcloud, settings.key)
+    yield Package("lustre-client")
+    if settings.module == "dkms":
+        # By itself, the package would take the headers of the newest kernel.
+        run, unless = f"dnf -y install kernel-devel-{_KERNEL}", f"test -d /usr/src/kernels/{_KERNEL}"
+        yield Command("install the running kernel's headers", run=run, unless=unless, online=True, phase="sources")
+        yield Package("lustre-client-dkms")
+        make = f"dkms autoinstall -k {_KERNEL}"
+    else:
+        yield Package("kmod-lustre-client")
+        make = f"echo kmod-lustre-client does not fit the kernel {_KERNEL}: set lustre.module to dkms; false"
+    yield Command("match Lustre's module to the running kernel", run=make, unless="modinfo lustre", phase="install")
