@@ -3,20 +3,35 @@
 import json
 from pathlib import Path
 
-from pydantic import RootModel
-
 from batchyard.project.files import Project, shipped
-from batchyard.recipes.users import Account
 
 DOCS = Path(__file__).resolve().parent
+KINDS = {"array": "list", "object": "mapping"}
+
+
+def options_of(field):
+    return [option for option in field.get("anyOf", [field]) if option.get("type") != "null"]
 
 
 def kind_of(field):
-    options = [option for option in field.get("anyOf", [field]) if option["type"] != "null"]
-    kind = options[0]["type"]
-    if "minimum" in options[0]:
-        return f"{kind}, from {options[0]['minimum']}"
-    return "list" if kind == "array" else kind
+    first = options_of(field)[0]
+    if "enum" in first:
+        return ", ".join(f"`{word}`" for word in first["enum"])
+    if first["type"] == "integer" and isinstance(field.get("default"), str):
+        return "size"
+    kind = first.get("format", KINDS.get(first["type"], first["type"]))
+    return f"{kind}, from {first['minimum']:g}" if "minimum" in first else kind
+
+
+def attribute_rows(prefix, model, whole):
+    """A mapping of models, such as queues by name, gets rows for the keys of each."""
+    if isinstance(inner := model.get("additionalProperties"), dict) and "$ref" in inner:
+        yield from attribute_rows(f"{prefix}.NAME", whole["$defs"][inner["$ref"].rpartition("/")[2]], whole)
+    for key, field in model.get("properties", {}).items():
+        default = f"`{json.dumps(field['default'])}`" if field.get("default") not in (None, []) else "none"
+        default = "required" if key in model.get("required", ()) else default
+        yield f"| `{prefix}.{key}` | {kind_of(field)} | {default} | {field.get('description', '')} |"
+        yield from attribute_rows(f"{prefix}.{key}", field, whole)
 
 
 def reference():
@@ -27,12 +42,11 @@ def reference():
         role, _ = project.role(file.stem, "")
         lists = [", ".join(f"`{name}`" for name in names) for names in (role.roles, role.recipes)]
         rows.append(f"| `{file.stem}` | {role.description} | {lists[0]} | {lists[1]} |")
-    rows += ["", "## Attributes", "", "| Key | Type | Default | Meaning |", "|---|---|---|---|"]
+    rows += ["", "## Attributes"]
     for section, schema in sorted(project.schemas.items()):
-        prefix, model = (f"{section}.NAME", Account) if issubclass(schema, RootModel) else (section, schema)
-        for key, field in model.model_json_schema()["properties"].items():
-            default = f"`{json.dumps(field['default'])}`" if field["default"] not in (None, []) else "none"
-            rows.append(f"| `{prefix}.{key}` | {kind_of(field)} | {default} | {field.get('description', '')} |")
+        model = schema.model_json_schema()
+        if table := list(attribute_rows(section, model, model)):
+            rows += ["", f"### {section}", "", "| Key | Type | Default | Meaning |", "|---|---|---|---|", *table]
     return "\n".join(rows) + "\n"
 
 

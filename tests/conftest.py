@@ -8,6 +8,7 @@ import pytest
 from hypothesis import settings
 
 from batchyard import folders
+from origin import Origin
 from yard import Yard
 
 settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
@@ -30,4 +31,10 @@ def yard(tmp_path, monkeypatch):
 def shared_yard(tmp_path_factory):
     """The same, for the tests of one file. Each leaves the cluster as it found it."""
     with Yard(tmp_path_factory.mktemp("shared")) as made:
+        yield made
+
+
+@pytest.fixture(scope="module")
+def origin(tmp_path_factory):
+    with Origin(tmp_path_factory.mktemp("origin")) as made:
         yield made

@@ -17,6 +17,10 @@ TORQUE_SCRIPT = """#!/bin/bash
 cd "$PBS_O_WORKDIR"
 echo "$PBS_JOBID $(id -un) $PWD" $(sort "$PBS_NODEFILE") $(srun hostname | sort)
 """
+ROOT_JOB = """#!/bin/sh
+root -l -b -q -e 'TH1D h("h", "", 100, 0, 100); for (int x = 1; x < 100; x++) h.Fill(x, x);
+    printf("%s %s %.3f\\n", gSystem->HostName(), gROOT->GetVersion(), h.GetMean()); exit(0)'
+"""
 
 
 @pytest.fixture(scope="module")
@@ -70,6 +74,28 @@ def test_a_torque_script_runs_through_qsub(lab):
     job = lab.on("head-1", "mkdir run && cd run && cat >job.pbs && qsub job.pbs", user="alice", stdin=TORQUE_SCRIPT)
     output = eventually(lambda: lab.on("head-1", f"cat /home/alice/run/analysis.o{job}", status=None))
     assert output == f"{job} alice /home/alice/run worker-1 worker-2 worker-1 worker-2"
+
+
+def test_a_job_fills_a_histogram_with_root(lab):
+    lab.on("head-1", "sbatch --wait -w worker-2 -o histogram.out", user="alice", stdin=ROOT_JOB)
+    mean = sum(x * x for x in range(100)) / sum(range(100))
+    assert lab.on("head-1", "cat histogram.out", user="alice") == f"worker-2 6.38.04 {mean:.3f}"
+
+
+@pytest.mark.long
+def test_a_worker_that_is_to_go_keeps_its_home_and_name_while_its_job_runs(lab):
+    inventory = (lab.folder / lab.inventory).read_text()
+    script = "#!/bin/sh\ntouch began; until [ -e release ]; do sleep 1; done; getent -s dns hosts worker-2 >answer"
+    lab.on("head-1", "sbatch -w worker-2", user="alice", stdin=script)
+    eventually(lambda: lab.on("head-1", "ls began", user="alice", status=None))
+    lab.write(lab.inventory, inventory.replace("count=2", "count=1"))
+    try:
+        assert "worker-2 still runs jobs" in lab.batchyard("up", "-y", status=1).stderr
+        lab.on("head-1", "touch release", user="alice")
+        assert "worker-2" in eventually(lambda: lab.on("head-1", "cat answer", user="alice", status=None), 90)
+    finally:
+        lab.write(lab.inventory, inventory)
+    lab.batchyard("up")
 
 
 def test_home_is_nfs_for_members_only_with_root_squashed(lab):

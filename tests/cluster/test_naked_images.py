@@ -17,7 +17,7 @@ def test_naked_containers_get_their_packages_through_the_gateway(yard):
     yard.declare('Pool("node", roles=["slurm_server", "slurm_worker"])', site="naked")
     assert ("node-1", "install", "package slurmctld") in yard.changes("up")
     assert yard.changes() == set()
-    assert yard.on("node-1", "ip route list default; ls /run/batchyard-apt 2>/dev/null; pgrep rpcbind; :") == ""
+    assert yard.on("node-1", "ip route list default; ls /run/batchyard-network 2>/dev/null; pgrep rpcbind; :") == ""
     assert all(check["ok"] for check in yard.json("verify")["checks"])
 
 

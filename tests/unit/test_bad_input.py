@@ -48,7 +48,7 @@ THROUGH_BOTH_COMMANDS = [
 ]
 OTHERS = [
     case(
-        "cannot differ for one pool",
+        "cannot differ from that of head-1",
         HEAD,
         'Pool("a", roles=["slurm_worker"], attributes={"slurm": {"partition": "x"}})',
     ),
@@ -99,7 +99,7 @@ OTHERS = [
     case("would show a secret", OWN, files=recipe("Command('c', run=f'echo {Secret(\"s\")}', unless='true')")),
     case("every run would repeat it", OWN, files=recipe("Command('c', run='true')")),
     case("depends on file /x, which no recipe yields", OWN, files=recipe("Service('s', restart_on=[File('/x')])")),
-    case("nothing is given for debian-12", OWN, files=recipe("Package(el='x')")),
+    case("not packaged for debian-12", OWN, files=recipe("Package(el='x')")),
     case(
         'unknown template "names/host.j2" (did you mean "names/hosts.j2"?)',
         OWN,

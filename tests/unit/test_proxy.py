@@ -1,6 +1,7 @@
 """The proxy that lends nodes the controller's mirrors, against servers on loopback."""
 
 import socket
+from urllib.parse import urlsplit
 
 import pytest
 
@@ -26,9 +27,12 @@ def server(monkeypatch):
         task.cancel()
 
 
-def ask(text, mirrors=("127.0.0.1",), then=b""):
+def ask(text, named=None, then=b""):
+    """By default, what is asked for is named."""
+    if named is None:
+        named = [proxy.endpoint(urlsplit(f"//{text.split()[1].removeprefix('http://')}"))]
     ours, theirs = socket.socketpair()
-    Task(lambda: proxy.serve(theirs, "right", mirrors))
+    Task(lambda: proxy.serve(theirs, "right", named))
     with ours:
         ours.sendall(text.encode())
         first = ours.recv(100) if then else b""
@@ -48,7 +52,7 @@ def test_connect_makes_a_tunnel(server):
 
 def test_the_controllers_own_proxy_is_used(server, monkeypatch):
     monkeypatch.setattr(hostapt, "proxies", lambda: {"http": f"http://me:p%40ss@{server}"})
-    answer = ask(f"GET http://mirror.invalid/a HTTP/1.1\r\n{LOGIN}\r\n", mirrors=["mirror.invalid"])
+    answer = ask(f"GET http://mirror.invalid/a HTTP/1.1\r\n{LOGIN}\r\n")
     assert (
         answer
         == f"got GET http://mirror.invalid/a HTTP/1.1\r\nProxy-Authorization: {proxy.basic('me', 'p@ss')}\r\n\r\n"
@@ -60,7 +64,12 @@ def test_the_password_is_needed(server):
 
 
 def test_the_controllers_loopback_is_not_lent(server):
-    assert ask(f"GET http://{server}/ HTTP/1.1\r\n{LOGIN}\r\n", mirrors=[]).startswith("HTTP/1.1 403")
+    assert ask(f"GET http://{server}/ HTTP/1.1\r\n{LOGIN}\r\n", named=[("127.0.0.1", 1)]).startswith("HTTP/1.1 403")
+
+
+def test_a_request_keeps_its_body(server):
+    answer = ask(f"POST http://{server}/a HTTP/1.1\r\n{LOGIN}Content-Length: 4\r\n\r\nwant")
+    assert answer == "got POST /a HTTP/1.1\r\nContent-Length: 4\r\n\r\nwant"
 
 
 @pytest.mark.parametrize(

@@ -35,9 +35,9 @@ def test_host_lists():
 
 
 def test_jobs():
-    assert parse_jobs("7|10000|PENDING|\n8|10001|SUSPENDED|w-[1-2]\n") == [
-        Job("7", 10000, "queued"),
-        Job("8", 10001, "running", ("w-1", "w-2")),
+    assert parse_jobs("7|alice|PENDING|\n8|bob|SUSPENDED|w-[1-2]\n") == [
+        Job("7", "alice", "queued"),
+        Job("8", "bob", "running", ("w-1", "w-2")),
     ]
     with pytest.raises(BatchyardError, match="cannot read"):
         parse_jobs("slurm_load_jobs error\n")

@@ -14,8 +14,7 @@ _SILENT_SECONDS = 70  # three of a worker's reports
 _SETTLE_SECONDS = 60
 _QUEUED, _ON_A_WORKER = (1, 5), (2, 6, 7)  # idle, held; running, sending output, suspended
 _SLOTS = (
-    "condor_status -startd -json -attributes "
-    "Machine,SlotType,Draining,DrainReason,Unfit,LastHeardFrom,ClientMachine,Activity"
+    "condor_status -json -attributes Machine,SlotType,Draining,DrainReason,Unfit,LastHeardFrom,ClientMachine,Activity"
 )
 # The head's own queue is asked directly, since the collector learns of it only some time after it starts.
 _JOBS = """ask() { condor_q -allusers -json -attributes GlobalJobId,Owner,JobStatus,RemoteHost "$@"; }
@@ -25,6 +24,7 @@ others=$(condor_status -schedd -constraint "Machine != \\"$head\\"" -af Name)
 for name in $others; do ask -name "$name"; done"""
 _SUBMIT = """cat >"$0.sh" && chmod +x "$0.sh" &&
 exec condor_submit -terse executable="$0.sh" output="$0" "$@" -queue 1 </dev/null"""
+_TELL = 'timeout 20 condor_drain "$@" "$0" >&2 && echo "$0"; :'
 
 Ad = dict[str, Any]
 
@@ -146,20 +146,9 @@ class HTCondor:
             return
         view = self._view()
         pending = [node for node in nodes if node in view and (view[node].state == "draining") != wanted]
-        tell = line(
-            "xargs",
-            "-r",
-            "-P16",
-            "-n1",
-            "sh",
-            "-c",
-            'timeout 20 condor_drain "$@" >&2 && shift $(($# - 1)) && echo "$1"; :',
-            "-",
-            *options,
-        )
-        told = self._head.script(
-            f"{line('printf', '%s ', *pending)} | {tell}", "drain workers", 120 + 2 * len(pending)
-        ).split()
+        names = line("printf", "%s\\n", *(f"{node}.{DOMAIN}" for node in pending))
+        tell = line("xargs", "-P16", "-I{}", "sh", "-c", _TELL, "{}", *options)
+        told = set(map(_node, self._head.script(f"{names} | {tell}", "drain workers", 120 + 2 * len(pending)).split()))
         for _ in polls(_SETTLE_SECONDS, 0.3):
             view = self._view()
             if all(node not in view or (view[node].state == "draining") == wanted for node in told):

@@ -67,7 +67,7 @@ class Torque:
 
     def workers(self) -> dict[str, Worker]:
         reply = self._head.run("pbsnodes -x")
-        if reply.status and b"node list is empty" not in reply.err:
+        if reply.status and not re.search(b"node list is empty|No nodes found", reply.err):
             said = last_lines(reply.err.decode(errors="replace"), 2)
             raise BatchyardError(f"{self._head.name} could not list Torque's nodes:\n{said}")
         workers = {} if reply.status else parse_workers(reply.text)

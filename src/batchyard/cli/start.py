@@ -34,7 +34,8 @@ def plan(inventory: Inventory = None, limit: Limit = None, json: Json = False) -
         write_json(outcome.to_json())
     elif outcome.changed:
         show(report.change_lines(outcome))
-        print(f"To make these changes: {report.command_prefix(live)} up")
+        if outcome.exit_status != InputError.exit_status:
+            print(f"To make these changes: {report.command_prefix(live)} up")
     elif not outcome.failures:
         print(f"Nothing differs on {report.counted(len(outcome.changes), 'node')}.")
     show(report.problem_lines(outcome), sys.stderr)

@@ -9,6 +9,7 @@ from pathlib import Path
 from batchyard.images import cache
 from batchyard.model.errors import InputError
 from batchyard.model.resources import Build
+from batchyard.model.schema import shown_path
 from batchyard.model.site import VendorImage
 from batchyard.model.system import System
 from batchyard.model.wanted import Wanted
@@ -65,14 +66,13 @@ class Order:
 def check_vendor_image(vendor: VendorImage) -> None:
     if (cache.folder(vendor.sha256[:16]) / "vendor.qcow2").exists():
         return
+    name = shown_path(vendor.path)
     if not vendor.path.is_file():
-        raise InputError(f"there is no image {vendor.path}")
+        raise InputError(f"there is no image {name}")
     with vendor.path.open("rb") as file:
         header = file.read(16)
         file.seek(0)
         if (actual := blocking(hashlib.file_digest, file, "sha256").hexdigest()) != vendor.sha256:
-            raise InputError(f"the image {vendor.path} has the SHA-256 sum {actual}, not {vendor.sha256}")
+            raise InputError(f"the image {name} has the SHA-256 sum {actual}, not {vendor.sha256}")
     if header[:4] != b"QFI\xfb" or any(header[8:]):
-        raise InputError(
-            f"the image {vendor.path} is not a qcow2 disk that stands alone; use qemu-img convert -O qcow2"
-        )
+        raise InputError(f"the image {name} is not a qcow2 disk that stands alone; use qemu-img convert -O qcow2")

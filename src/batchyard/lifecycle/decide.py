@@ -48,9 +48,7 @@ def decide(live: LiveCluster, only: Collection[str] | None = None) -> Decision:
     servers = [
         node
         for node in members
-        if node not in chosen
-        and live.state(node) == "running"
-        and (node == live.head or any(resource.phase == "join" for resource in live.wanted(node).resources.values()))
+        if node not in chosen and live.state(node) == "running" and (node == live.head or has_members(live, node))
     ]
     create = {node: shape_of(live, node) for node in nodes if live.state(node) == "absent"}
     start = [node for node in nodes if live.state(node) == "stopped"]
@@ -68,6 +66,11 @@ def decide(live: LiveCluster, only: Collection[str] | None = None) -> Decision:
             lacking.append(str(error))
     notes = _pending(live, [node for node in nodes if node not in create]) + live.renderer.misspelt_overrides()
     return Decision(nodes, servers, create, start, live.surplus if only is None else [], notes, lacking)
+
+
+def has_members(live: LiveCluster, node: str) -> bool:
+    """Whether the node keeps a list of other nodes."""
+    return any(resource.phase == "join" for resource in live.wanted(node).resources.values())
 
 
 def shape_of(live: LiveCluster, node: str) -> Shape:

@@ -1,7 +1,7 @@
 """A declared cluster beside what its site really holds."""
 
 import uuid
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from types import TracebackType
@@ -15,7 +15,7 @@ from batchyard.converge.target import Target
 from batchyard.model import layout
 from batchyard.model.cluster import Cluster
 from batchyard.model.errors import BatchyardError, InputError, unknown
-from batchyard.model.view import Node, Topology
+from batchyard.model.view import Node, Peer, Topology
 from batchyard.model.wanted import Wanted
 from batchyard.progress import Progress
 from batchyard.project.render import Renderer
@@ -48,6 +48,7 @@ class LiveCluster:
         self._observation: Observation | None = None
         self._topology: Topology | None = None
         self._rendered: Topology | None = None
+        self._as_gone: Collection[str] = ()
 
     def __enter__(self) -> Self:
         return self
@@ -110,13 +111,23 @@ class LiveCluster:
             nodes = {name: self._node(name, record.addresses[name]) for name in self.members}
             router = str(layout.router(record.subnet)) if site.routed else None
             containers, system = site.provider == "containers", self.blueprint.batch_system
+            leaving = tuple(Peer(name, record.addresses[name]) for name in self.surplus if name not in self._as_gone)
             self._topology = Topology(
-                self.name, nodes, nodes[self.head], record.subnet, router, containers, self._keys(), system
+                self.name, nodes, nodes[self.head], record.subnet, router, containers, self._keys(), system, leaving
             )
             if self._topology != self._rendered:
                 self._rendered, self.renderer = self._topology, Renderer(self.blueprint.folder, self._topology)
                 self._wanted: dict[str, Wanted] = {}
         return self._topology
+
+    @contextmanager
+    def as_if_gone(self, surplus: Collection[str]) -> Iterator[None]:
+        """Lets a plan show the servers' lists as they will be once these machines are destroyed."""
+        self._as_gone, self._topology = surplus, None
+        try:
+            yield
+        finally:
+            self._as_gone, self._topology = (), None
 
     def _node(self, name: str, address: str) -> Node:
         profile, machine = self.blueprint.slots[name], self.observation.machines.get(name)

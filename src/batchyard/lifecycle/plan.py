@@ -75,7 +75,8 @@ def plan(live: LiveCluster, only: Collection[str] | None = None, *, diffs: bool 
 
     for node in (*decision.servers, *decision.nodes, *decision.remove):
         outcome.changes[node] = [change] if (change := decision.machine_change(node)) else []
-    each([*decision.servers, *decision.nodes], look, AT_ONCE)
+    with live.as_if_gone(decision.remove):
+        each([*decision.servers, *decision.nodes], look, AT_ONCE)
     if refusal := decision.refusal:
-        outcome.failures[live.head] = refusal
+        outcome.failures[live.name] = refusal
     return outcome

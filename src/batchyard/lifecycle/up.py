@@ -13,7 +13,7 @@ from batchyard.converge.probe import Seen, probe
 from batchyard.images.bakery import Bakery
 from batchyard.lifecycle import machines, proof
 from batchyard.lifecycle.access import refresh_known_hosts
-from batchyard.lifecycle.decide import Decision, bakes, decide
+from batchyard.lifecycle.decide import Decision, bakes, decide, has_members
 from batchyard.lifecycle.deploys import run_deploys
 from batchyard.lifecycle.drain import drain, hold_jobs_of, refuse_to_strand_jobs, requeue_lost_jobs
 from batchyard.lifecycle.live import LiveCluster
@@ -96,7 +96,7 @@ class _Run:
         try:
             with self.outcome.catching(node):
                 self._boot(node)
-                self._converge(node)
+                self._converge(node, whole=node not in self._decision.servers)
                 well = True
         finally:
             self._board.end(node, well=well)
@@ -121,8 +121,9 @@ class _Run:
         if vendor:
             live.link(node).run("cloud-init status --wait", seconds=seconds)
 
-    def _converge(self, node: str) -> None:
-        live, whole = self._live, node not in self._decision.servers
+    def _converge(self, node: str, *, whole: bool) -> None:
+        """All of the node, or only its lists of members."""
+        live = self._live
         wanted, target = live.wanted(node), live.target(node)
         seen = probe(target.link, wanted)
 
@@ -195,8 +196,12 @@ class _Run:
     def remove_surplus(self) -> None:
         live, nodes = self._live, self._decision.remove
         with self.outcome.catching(*nodes):
-            if nodes and live.head in self.outcome.failures:
-                raise WaitedInVainError(live.head)
+            # A server that could not take up its new list of members may still need the old ones.
+            for server in self.outcome.failures if nodes else ():
+                if server == live.head or (
+                    has_members(live, server) and any(live.observation.machines[node].tags.volumes for node in nodes)
+                ):
+                    raise WaitedInVainError(server)
             self.outcome.failures |= drain(live, nodes, "destroy it")
             if emptied := [node for node in nodes if node not in self.outcome.failures]:
                 live.provider.open(live.progress)
@@ -205,3 +210,10 @@ class _Run:
                     self.outcome.changes[node] += filter(None, [self._decision.machine_change(node)])
                 live.look()
                 live.provider.claim(live.wanted_record(), [])
+                each([node for node in self.nodes if has_members(live, node)], self._update_members)
+
+    def _update_members(self, server: str) -> None:
+        if server not in self.outcome.failures:
+            with self.outcome.catching(server):
+                self._converge(server, whole=False)
+                self._live.progress.step(server, "configured", last=True)

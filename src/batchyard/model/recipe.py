@@ -48,7 +48,8 @@ def recipe(
 ) -> Callable[[Function], Recipe]:
     """Declare a recipe. `batch_server` and `batch_worker` name the batch system that it makes a node part of.
 
-    A `late` recipe comes after the node's others, as it waits for a peer that may need them. A worker's comes last.
+    A `late` recipe comes after the node's others, as it waits for a peer that may need them. Only the batch
+    worker's comes later still.
     """
     if not isinstance(name, str) or not re.fullmatch(r"\w+(\.\w+)?", name):
         raise InputError('a recipe needs a name, as in @recipe("motd") or @recipe("ganglia.agent", Settings)')

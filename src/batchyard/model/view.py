@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from ipaddress import IPv4Network
-from typing import Any
+from typing import Any, NamedTuple
 
 from batchyard.model.blueprint import Profile
 from batchyard.model.cluster import DATA_VOLUME
@@ -38,6 +38,11 @@ class Node:
         return self.profile.settings
 
 
+class Peer(NamedTuple):
+    name: str
+    address: str
+
+
 @dataclass(frozen=True)
 class Topology:
     """A cluster's members and network at one moment."""
@@ -50,6 +55,7 @@ class Topology:
     containers: bool
     admin_keys: tuple[str, ...]
     batch_system: str | None
+    leaving: tuple[Peer, ...]  # no longer declared, but not yet destroyed: their jobs still need the servers
 
 
 class ClusterView:
@@ -75,6 +81,10 @@ class ClusterView:
             for node in self._topology.nodes.values()
             if (role is None or role in node.roles) and (recipe is None or recipe in node.profile.recipes)
         ]
+
+    def admitted(self, *, recipe: str | None = None) -> list[Peer]:
+        """For a server's list of members: those of `all`, and the machines that are still to be removed."""
+        return [*(Peer(node.name, node.address) for node in self.all(recipe=recipe)), *self._topology.leaving]
 
     def one(self, *, role: str | None = None, recipe: str | None = None) -> Node:
         """The only such node. This recipe's services wait for it."""

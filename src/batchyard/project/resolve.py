@@ -55,7 +55,8 @@ def _profile(pool: Pool, cluster: Cluster, project: Project, site: Site, site_so
             if name not in project.recipes:
                 raise InputError(f"{source.at('recipes', index)}: {unknown('recipe', name, project.recipes)}")
             recipes[name] = project.recipes[name]
-    recipes = dict(sorted(recipes.items(), key=lambda item: (bool(item[1].batch_worker), item[1].late)))
+    if any(recipe.late for recipe in recipes.values()):
+        recipes = dict(sorted(recipes.items(), key=lambda item: (bool(item[1].batch_worker), item[1].late)))
     layers = [
         *((role.attributes, source) for role, source in roles.values()),
         (site.attributes, site_source),

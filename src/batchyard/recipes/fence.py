@@ -16,7 +16,7 @@ def fence(node: NodeView, name: str, ports: str, units: Sequence[str], guests: S
         "fence/rules.nft.j2",
         table=table,
         ports=ports,
-        admitted=[*(member.address for member in node.cluster.all()), *guests],
+        admitted=[*(member.address for member in node.cluster.admitted()), *guests],
         validate='nft --check --file "$1"',
         phase="join",
     )

@@ -53,7 +53,7 @@ def _serve(node: NodeView) -> Yields:
     yield from (config, after_volume)
     if node.is_container:
         return
-    clients = [sharer.address for sharer in sharers if not sharer.profile.is_head]
+    clients = [peer.address for peer in node.cluster.admitted(recipe="home") if peer.name != node.cluster.head.name]
     exports = Template(
         "/etc/exports.d/batchyard.exports", "home/exports.j2", homes=HOMES, clients=clients, phase="join"
     )

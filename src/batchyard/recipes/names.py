@@ -46,7 +46,7 @@ def server(node: NodeView, settings: Settings) -> Yields:
     config = Template(
         "/etc/batchyard/dnsmasq.conf", "names/dnsmasq.conf.j2", address=node.address, forwarders=forwarders
     )
-    members = Template("/etc/batchyard/members", "names/members.j2", members=node.cluster.all(), phase="join")
+    members = Template("/etc/batchyard/members", "names/members.j2", members=node.cluster.admitted(), phase="join")
     yield from (Package(debian="dnsmasq-base", el="dnsmasq"), unit, config, members)
     yield Service("dnsmasq", restart_on=[unit, config])
     yield Command("reload the members' names", run="systemctl reload dnsmasq", on_change=[members], phase="join")

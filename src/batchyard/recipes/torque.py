@@ -98,7 +98,7 @@ def server(node: NodeView, settings: Settings) -> Yields:
         f"{_ETC}/members",
         "torque/members.j2",
         workers=node.cluster.all(recipe="torque.worker"),
-        clients=node.cluster.all(recipe="torque.client"),
+        clients=node.cluster.admitted(recipe="torque.client"),
         phase="join",
     )
     for file, what in ((policy, "settings"), (members, "members")):

@@ -1,0 +1,46 @@
+"""HTCondor's parsers. The contract suite holds them to real daemons."""
+
+import json
+
+import pytest
+
+from batchyard import BatchyardError
+from batchyard.batch.htcondor import parse_jobs, parse_workers
+from batchyard.batch.protocol import Job, Worker
+
+SLOT = {"Machine": "w-1.internal", "SlotType": "Partitionable", "Activity": "Idle", "Unfit": "", "LastHeardFrom": 1000}
+CLAIMED = SLOT | {"SlotType": "Dynamic", "Activity": "Busy", "ClientMachine": "head-1.internal"}
+RUNNING = Job("1.0@head-1", "alice", "running", ("w-1",))
+SILENT = "it does not answer the server"
+
+
+def test_jobs_of_several_queues():
+    def ad(number, status, queue="head-1", **more):
+        return {"GlobalJobId": f"{queue}.internal#{number}#1798", "Owner": "alice", "JobStatus": status, **more}
+
+    first = [ad("1.0", 2, RemoteHost="slot1_3@w-1.internal"), ad("2.0", 5), ad("3.0", 4), ad("4.0", 3)]
+    assert parse_jobs(f"{json.dumps(first, indent=1)}\n{json.dumps([ad('1.0', 1, 'login-1')])}\n") == [
+        RUNNING,
+        Job("2.0@head-1", "alice", "queued"),
+        Job("1.0@login-1", "alice", "queued"),
+    ]
+    assert parse_jobs("") == []
+    with pytest.raises(BatchyardError, match="cannot read"):
+        parse_jobs('[{"Owner"')
+
+
+@pytest.mark.parametrize(
+    ("slots", "jobs", "worker"),
+    [
+        ([SLOT], [], Worker("idle")),
+        ([SLOT], [RUNNING], Worker("busy", has_jobs=True)),
+        ([SLOT, CLAIMED], [], Worker("idle")),
+        ([SLOT, CLAIMED | {"ClientMachine": "login-1.internal"}], [], Worker("busy", has_jobs=True)),
+        ([SLOT | {"Draining": True, "DrainReason": "why"}], [RUNNING], Worker("draining", True, "why")),
+        ([SLOT | {"Unfit": "unfit: /x"}], [], Worker("down", reason="unfit: /x")),
+        ([SLOT | {"LastHeardFrom": 900}], [], Worker("down", reason=SILENT)),
+        ([], [RUNNING], Worker("down", True, SILENT)),
+    ],
+)
+def test_a_workers_state(slots, jobs, worker):
+    assert parse_workers(json.dumps(slots), 1010, jobs, "head-1") == {"w-1": worker}
