@@ -47,6 +47,7 @@ test-all: lint
 
 bench: install
 	$(BIN)/python bench/run.py
+	$(BIN)/python bench/reads.py
 
 docs: install
 	$(BIN)/python docs/generate.py
