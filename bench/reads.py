@@ -18,11 +18,14 @@ for (int e = 0; e < 1000000; e++) { for (auto &value : x) value = gRandom->Rndm(
 tree.Write(); file.Close(); exit(0)"""
 # Ten of the forty branches, each read by itself, as an analysis does that has set no cache of its own.
 READ = f"""
-TStopwatch watch; auto file = TFile::Open("{URL}"); auto tree = file->Get<TTree>("events");
+auto file = TFile::Open("{URL}"); auto tree = file->Get<TTree>("events");
 float x; double sum = 0; std::vector<TBranch *> used;
-for (int n = 0; n < 10; n++) {{ tree->SetBranchAddress(Form("x%d", n), &x); used.push_back(tree->GetBranch(Form("x%d", n))); }}
-for (Long64_t e = 0; e < tree->GetEntries(); e++) {{ tree->LoadTree(e); for (auto b : used) {{ b->GetEntry(e); sum += x; }} }}
-printf("%6d reads %6.1f MB %5.1f s, sum %.1f", file->GetReadCalls(), file->GetBytesRead() / 1e6, watch.RealTime(), sum);
+for (int n = 0; n < 10; n++) {{ used.push_back(tree->GetBranch(Form("x%d", n))); used[n]->SetAddress(&x); }}
+for (int e = 0; e < tree->GetEntries(); e++) {{
+    tree->LoadTree(e);
+    for (auto branch : used) {{ branch->GetEntry(e); sum += x; }}
+}}
+printf("%6d reads %6.1f MB, sum %.1f", file->GetReadCalls(), file->GetBytesRead() / 1e6, sum);
 file->Close(); exit(0)"""
 
 

@@ -19,7 +19,8 @@ DISKS = {
     "root": {"read_ahead_kb": 512},
     "scratch": {"scheduler": "mq-deadline", "queue_depth": 64, "read_ahead_kb": 4096},
 }
-SHOW = "cd /sys/block; cat vda/queue/read_ahead_kb; cd vdc/queue; cat nr_requests read_ahead_kb; grep -o '\\[.*\\]' scheduler"
+SHOW = r"""cd /sys/block; cat vda/queue/read_ahead_kb
+cd vdc/queue; cat nr_requests read_ahead_kb; grep -o '\[.*\]' scheduler"""
 
 
 def declare(yard, disks=DISKS):

@@ -57,14 +57,21 @@ def test_an_analysis_gives_the_same_answer_on_several_workers_as_on_one(site):
     )
 
 
-@pytest.mark.parametrize("address", ["tcp://head-1:8786", "tls://head-1:8786"])
-def test_a_user_without_the_key_is_refused(site, address):
-    own = "distributed.Security.temporary()" if address.startswith("tls") else None
-    program = f"""import distributed, ssl
-security = {own}
-arguments = security.get_connection_args("client") if security else {{}}
-if security:
-    arguments["ssl_context"].verify_mode = ssl.CERT_NONE
-    security = type("Trusting", (distributed.Security,), {{"get_connection_args": lambda *_: arguments}})()
-distributed.Client("{address}", security=security, timeout=3)"""
-    assert "Timed out" in site.on("head-1", "python - 2>&1 | tail -n 1", user="bob", stdin=program)
+INTRUDE = """
+import socket, ssl
+context = ssl.create_default_context()
+context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+try:
+    print("got", context.wrap_socket(socket.create_connection(("head-1", 8786), 10)).recv(8))
+except (ssl.SSLError, ConnectionError):
+    print("got b''")
+"""
+
+
+def test_a_user_without_the_key_is_refused(site):
+    assert (
+        site.on("head-1", "ls /etc/dask/keys; cat /etc/dask/keys/* 2>/dev/null; :", user="bob") == "alice.pem\ndask.pem"
+    )
+    assert site.on("head-1", "python -", user="bob", stdin=INTRUDE) == "got b''"
+    plain = "import distributed; distributed.Client('tcp://head-1:8786', timeout=3)"
+    assert "CommClosedError" in site.on("head-1", "python - 2>&1 | tail -n 1", user="bob", stdin=plain)

@@ -41,12 +41,13 @@ def site(shared_yard, origin):
     shell(
         origin,
         """mkdir apt
+        measure() { sha256sum <$1 | cut -c-64; wc -c <$1; }
         for name in one two; do
             dpkg-deb -b $name apt/$name.deb
             cat $name/DEBIAN/control
-            printf 'Filename: ./%s.deb\\nSize: %s\\nSHA256: %s\\n\\n' $name $(wc -c <apt/$name.deb) $(sha256sum <apt/$name.deb | cut -c-64)
+            printf 'Filename: ./%s.deb\\nSHA256: %s\\nSize: %s\\n\\n' $name $(measure apt/$name.deb)
         done | grep -v ^dpkg-deb >apt/Packages
-        printf 'Date: %s\\nSHA256:\\n %s %s Packages\\n' "$(date -uR)" $(sha256sum <apt/Packages | cut -c-64) $(wc -c <apt/Packages) >Release
+        printf 'Date: %s\\nSHA256:\\n %s %s Packages\\n' "$(date -uR)" $(measure apt/Packages) >Release
         for name in right wrong; do
             gpg -q --batch --passphrase '' --quick-generate-key $name ed25519 sign
             gpg --armor --export $name >$name.asc

@@ -32,13 +32,24 @@ ALIROOT = {
         target_link_libraries(aliroot "${ROOTSYS}/lib/libCore.so")
         install(TARGETS aliroot DESTINATION bin)
     """,
-    "main.c": '#include <stdio.h>\n#include "built.h"\nconst char *core(void);\nint main(void) { printf("built for %s, runs %s\\n", BUILT, core()); }\n',
+    "main.c": r"""
+        #include <stdio.h>
+        #include "built.h"
+        const char *core(void);
+        int main(void) { printf("built for %s, runs %s\n", BUILT, core()); }
+    """,
 }
 # As alidist's own are laid out.
 ALIDIST = {
-    "defaults-o2.sh": "package: defaults-o2\nversion: v1\noverrides:\n  AliRoot:\n    tag: v0\n    requires: [ROOT, Helper]\n---\n",
+    "defaults-o2.sh": """
+        package: defaults-o2
+        version: v1
+        overrides:
+          AliRoot: {tag: v0, requires: [ROOT, Helper]}
+        ---
+    """,
     "root.sh": "package: ROOT\nversion: v1\n---\necho aliBuild must not build ROOT; false\n",
-    "helper.sh": 'package: Helper\nversion: v1\n---\nmkdir -p "$INSTALLROOT/bin"; cp /bin/true "$INSTALLROOT/bin/helper"\n',
+    "helper.sh": 'package: Helper\nversion: v1\n---\ninstall -D /bin/true "$INSTALLROOT/bin/helper"\n',
     "aliroot.sh": """
         package: AliRoot
         version: "%(tag_basename)s"
@@ -118,6 +129,7 @@ def test_roots_defaults_rebuild_nothing(site):
     assert settings == [
         "TTreeCache.Size: 2.5",
         "TTreeCache.Prefill: 1",
+        "Path.ForceRemote: yes",
         "TFile.AsyncPrefetching: 0",
         "Gui.Style: modern",
     ]

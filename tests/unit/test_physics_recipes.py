@@ -18,7 +18,7 @@ SUM = hashlib.sha256(b"supplied").hexdigest()
 ARCHIVE = {"archive": "file", "sha256": SUM}
 ALICE = {"repositories": ["alice.cern.ch"]}
 LUSTRE = {"mounts": {"/lustre": {"source": "mgs@tcp0:/fs"}}}
-VOLUMES = {name: "1G" for name in ("xrootd", "gluster", "spool")}
+VOLUMES = dict.fromkeys(("xrootd", "gluster", "spool"), "1G")
 NOT_PACKAGED = {
     "debian-12": {"apptainer", "lustre_client", "aliroot_torque_server", "aliroot_worker_node"},
     "el-9": set(),

@@ -31,7 +31,7 @@ def io(node: NodeView, settings: Settings) -> Yields:
     yield Template("/etc/systemd/system/batchyard-io.service", "io/tune.service.j2", phase="install")
     if node.is_container:  # the disks that it sees are its host's
         return
-    yield Template("/etc/batchyard/io", "io/disks.j2", disks=settings.disks)
-    yield Command("tune the disks", run=f"{_TUNE} set", unless=f"{_TUNE} check")
+    yield (values := Template("/etc/batchyard/io", "io/disks.j2", disks=settings.disks))
+    yield Command("tune the disks", run=f"{_TUNE} set", unless=f"{_TUNE} check", on_change=[values])
     yield Service("batchyard-io")
     yield Succeeds("the disks are tuned", f"{_TUNE} check >&2")

@@ -45,5 +45,10 @@ def guarded(
     yield Template("/etc/systemd/system/batchyard-mount@.service", "mounts/guard.service.j2", phase="install")
     yield Service(f"batchyard-mount@{name}", restart_on=[mount, *restart_on], disruptive=bool(source))
     if guard.required:
-        yield Command(f"wait for {where}", run=f"{GUARD} await {name}", unless=f"{GUARD} state {name}")
+        yield Command(
+            f"wait for {where}",
+            run=f"{GUARD} await {name}",
+            unless=f"{GUARD} state {name}",
+            on_change=[mount, *restart_on],
+        )
     yield Succeeds(f"{where} answers", f"{GUARD} state {name} >&2")

@@ -106,6 +106,7 @@ def root(node: NodeView, settings: Settings) -> Yields:
             f"set the site's defaults in {file}",
             run=f"{_DEFAULTS} set {file}",
             unless=f"set -- check {file}; . {_DEFAULTS}",
+            on_change=[defaults],
         )
         yield Succeeds(f"ROOT in {prefix} starts", f"PATH={prefix}/bin:$PATH root -l -b -q -e 'exit(0)'")
     if settings.method != "epel":

@@ -105,7 +105,11 @@ def server(node: NodeView, settings: Settings) -> Yields:
         run, unless = f"{_QMGR} apply {what}", f"{_QMGR} check {what}"
         yield file
         yield Command(
-            f"give Torque its {what}", run=run, unless=unless, phase="join" if file is members else "configure"
+            f"give Torque its {what}",
+            run=run,
+            unless=unless,
+            on_change=[file],
+            phase="join" if file is members else "configure",
         )
 
 
