@@ -1,6 +1,8 @@
 PYTHON ?= python3
 INVENTORY ?= inventories/sclab.py
 BIN := .venv/bin
+# Much of a test's time is spent waiting for daemons. A file's tests are steps, so they stay together.
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
 SHELL_FILES := .ci/run $(shell find src templates tests -name '*.sh' -o -name '*.sh.j2')
 
 .PHONY: up down install install-dev lint test test-all bench docs
@@ -40,10 +42,10 @@ lint: install-dev
 	shellcheck $(SHELL_FILES)
 
 test: lint
-	$(BIN)/pytest -m 'not long'
+	$(PYTEST) -m 'not long'
 
 test-all: lint
-	$(BIN)/pytest
+	$(PYTEST)
 
 bench: install
 	$(BIN)/python bench/run.py

@@ -147,7 +147,7 @@ def test_a_drain_spares_the_running_job_and_starts_no_other(site):
 def test_a_job_outlasts_a_server_that_is_down_and_workers_that_come_and_go(site):
     site.start("worker-1", "steady")
     eventually(lambda: site.notes("steady"))
-    site.head(f"systemctl stop {SERVER[site.system]}")
+    site.head(f"sleep 2; systemctl stop {SERVER[site.system]}")  # once it has recorded the start
     assert set(site.yard.nodes("batch").values()) == {None, "unknown"}
     site.declare(3)
     assert "worker-3" in site.yard.json("up")["proven"]
@@ -160,6 +160,18 @@ def test_a_job_outlasts_a_server_that_is_down_and_workers_that_come_and_go(site)
     site.declare()
     site.finish("steady")
     assert site.notes("steady") == ["start a b", "end"]
+    site.settles()
+
+
+def test_down_believes_a_worker_that_says_that_it_runs_a_job(site):
+    worker = site.live.link("worker-2")
+    pretence = {"slurm": "slurmstepd", "htcondor": "condor_starter"}.get(site.system)
+    if not pretence:
+        worker.run("touch /run/torque-home/mom_priv/jobs/99.JB")
+    else:
+        worker.run(f"cp /bin/sleep /tmp/{pretence} && systemd-run -u pretence /tmp/{pretence} 100")
+    assert "jobs are running on worker-2" in site.yard.batchyard("down", "-y", status=1).stderr
+    worker.run("systemctl stop pretence; rm -f /run/torque-home/mom_priv/jobs/99.JB")
     site.settles()
 
 

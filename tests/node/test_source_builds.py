@@ -108,7 +108,11 @@ def site(shared_yard, origin):
     known = {entry.key for entry in cache.entries()}
     yield shared_yard
     cache.delete(
-        [entry.key for entry in cache.entries() if entry.key not in known and entry.description.startswith("/opt/")]
+        [
+            entry.key
+            for entry in cache.entries()
+            if entry.key not in known and entry.description.startswith(("/opt/root/6.00", "/opt/aliroot"))
+        ]
     )
 
 

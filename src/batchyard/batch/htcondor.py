@@ -172,14 +172,16 @@ class HTCondor:
             )
 
     def write_off(self, nodes: Collection[str], reason: str) -> None:
-        """HTCondor keeps no list of workers, so these are simply forgotten."""
+        """HTCondor keeps no list of workers, so these are forgotten. The end of a job's shadow is what queues it.
+
+        Another submit node does that for its own jobs, once their worker is back or their lease has ended.
+        """
         self._forget(nodes)
         gone = set(nodes)
-        for waited in polls(_SETTLE_SECONDS, 0.5) if gone else ():
-            if not (lost := [job.id for job in self.jobs() if gone.intersection(job.nodes)]):
-                return
-            if not waited:
-                self._for_jobs(lost, "queue lost jobs again", "condor_vacate_job", "-fast")
+        lost = [job.id.partition("@") for job in self.jobs() if gone.intersection(job.nodes)] if gone else []
+        for lot in in_lots([number.replace(".", "[.]") for number, _, queue in lost if queue == self._head.name]):
+            kill = line("pkill", "-KILL", "-f", f"^condor_shadow (-f )?({'|'.join(lot)}) ")
+            self._head.script(f"{kill} || [ $? = 1 ]", "queue lost jobs again")
 
     def leave(self, nodes: Collection[str]) -> None:
         self.write_off(nodes, f"{OURS}removed")

@@ -6,6 +6,7 @@ from batchyard.batch.choose import ADAPTERS
 from batchyard.batch.protocol import OURS, Batch
 from batchyard.lifecycle import machines
 from batchyard.lifecycle.access import refresh_known_hosts
+from batchyard.lifecycle.drain import at_work
 from batchyard.lifecycle.live import LiveCluster
 from batchyard.lifecycle.plan import AT_ONCE
 from batchyard.lifecycle.up import Confirm, refuse
@@ -60,20 +61,18 @@ def _stop_admission(live: LiveCluster, now: bool) -> dict[str, str]:
     drained = [node for node, worker in workers.items() if worker.state != "draining"]
     batch.drain(drained, _REASON)
     if not now:
-        _refuse_for_jobs(batch, running, drained)
+        _refuse_for_jobs(live, batch, running, drained)
     return {node: worker.reason if worker.state == "draining" else _REASON for node, worker in workers.items()}
 
 
-def _refuse_for_jobs(batch: Batch, running: set[str], drained: list[str]) -> None:
+def _refuse_for_jobs(live: LiveCluster, batch: Batch, running: set[str], drained: list[str]) -> None:
     try:
         for _ in polls(2, 0.5):  # a job that has just ended is listed for a moment longer
             jobs = [job for job in batch.jobs() if job.state == "running" and running.intersection(job.nodes)]
-            if not jobs:
+            if not (busy := {node for job in jobs for node in job.nodes} or set(at_work(live, batch, running))):
                 return
-        where = listed(sorted({node for job in jobs for node in job.nodes}))
-        raise BatchyardError(
-            f"jobs are running on {where} ({listed(job.id for job in jobs)}), so nothing was destroyed.\n{_NOW}"
-        )
+        which = listed(job.id for job in jobs) or "the scheduler does not list them"
+        raise BatchyardError(f"jobs are running on {listed(sorted(busy))} ({which}), so nothing was destroyed.\n{_NOW}")
     except BaseException:
         batch.resume(drained)
         raise

@@ -3,10 +3,11 @@
 from collections.abc import Collection
 
 from batchyard.batch.choose import ADAPTERS
-from batchyard.batch.protocol import OURS
+from batchyard.batch.protocol import OURS, Batch
 from batchyard.lifecycle.live import LiveCluster
+from batchyard.lifecycle.plan import AT_ONCE
 from batchyard.model.errors import BatchyardError, InputError, listed
-from batchyard.tasks import polls
+from batchyard.tasks import each, polls
 
 DRAIN_SECONDS = 10
 
@@ -19,15 +20,29 @@ def drain(live: LiveCluster, nodes: Collection[str], purpose: str) -> dict[str, 
     batch.drain(
         [node for node in nodes if node in workers and workers[node].state != "draining"], f"{OURS}to {purpose}"
     )
-    busy = [node for node in nodes if node in workers and live.state(node) == "running"]
-    for node in busy:
+    busy = [node for node in nodes if live.state(node) == "running"]
+    for node in workers.keys() & busy:
         live.progress.step(node, f"draining, to {purpose}")
     for _ in polls(DRAIN_SECONDS, 1):
         workers = batch.workers()
-        if not (busy := [node for node in busy if node in workers and workers[node].has_jobs]):
+        listed_busy = [node for node in busy if node in workers and workers[node].has_jobs]
+        if not (busy := listed_busy + at_work(live, batch, set(busy).difference(listed_busy))):
             break
     advice = "It takes no new ones. Run up again when they have ended."
     return {node: BatchyardError(f"{node} still runs jobs, so batchyard did not {purpose}.\n{advice}") for node in busy}
+
+
+def at_work(live: LiveCluster, batch: Batch, nodes: Collection[str]) -> list[str]:
+    """Those that say themselves that they run a job. A server that has just restarted may not know of it."""
+
+    def says_so(node: str) -> bool:
+        try:
+            (link := live.link(node)).client(patience=3)
+            return batch.runs_jobs(link)
+        except BatchyardError:
+            return False
+
+    return [node for node, busy in zip(nodes, each(nodes, says_so, AT_ONCE), strict=True) if busy]
 
 
 def requeue_lost_jobs(live: LiveCluster, node: str) -> None:

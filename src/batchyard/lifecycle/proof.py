@@ -158,5 +158,7 @@ def run_jobs(
     finally:
         with suppress(BatchyardError):
             batch.cancel(waiting.values())
-            head.run(f"rm -f {stem}.*")
+            # A batch system may write a job's log only after this, so old ones go too.
+            folder, _, name = stem.rpartition("/")
+            head.run(f"find {folder} -maxdepth 1 -name 'proof-*' '(' -name '{name}.*' -o -mmin +60 ')' -delete")
     return {node: results[node] for node in nodes}

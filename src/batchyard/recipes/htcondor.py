@@ -82,6 +82,9 @@ def submit(node: NodeView, settings: Settings) -> Yields:
     ask = "condor_q -totals"
     wait = f"for _ in $(seq 100); do ! {ask} >/dev/null 2>&1 || exit 0; sleep 0.3; done; {ask}"
     yield Command("wait for HTCondor's queue", run=wait, unless=ask)
+    script = Template("/usr/local/libexec/htcondor-lost-jobs", "htcondor/lost-jobs.sh.j2", mode=0o755)
+    unit = Template("/etc/systemd/system/htcondor-lost-jobs.service", "htcondor/lost-jobs.service.j2")
+    yield from (script, unit, Service("htcondor-lost-jobs", restart_on=[script, unit]))
     yield Succeeds("HTCondor's queue answers", ask)
 
 
