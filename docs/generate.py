@@ -17,8 +17,6 @@ def kind_of(field):
     first = options_of(field)[0]
     if "enum" in first:
         return ", ".join(f"`{word}`" for word in first["enum"])
-    if first["type"] == "integer" and isinstance(field.get("default"), str):
-        return "size"
     kind = first.get("format", KINDS.get(first["type"], first["type"]))
     return f"{kind}, from {first['minimum']:g}" if "minimum" in first else kind
 

@@ -20,8 +20,8 @@ def test_slurm_and_storage(yard):
     assert yard.on("head-1", f"srun sh -c '{copy}' && xrdcp root://head-1//data/user/alice/f -", user="alice") == "kept"
 
 
-def test_vms_boot_and_share_their_homes(yard):
-    declare(yard, "lab", 'Pool("node", roles=["users"], count=2)')
-    yard.batchyard("up")
-    assert yard.on("node-2", "findmnt -no FSTYPE /home; . /etc/os-release; echo $VERSION_ID") == "nfs4\n13"
+def test_vms_share_their_homes_and_run_a_job(yard):
+    declare(yard, "lab", 'Pool("head", roles=["slurm_server"])', 'Pool("worker", roles=["slurm_worker"])')
+    assert yard.json("up")["proven"] == ["worker-1"]
+    assert yard.on("worker-1", "findmnt -no FSTYPE /home; . /etc/os-release; echo $VERSION_ID") == "nfs4\n13"
     assert yard.changes() == set()

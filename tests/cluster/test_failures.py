@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from yard import HEAD, REPOSITORY, WORKERS
+from yard import BIN, HEAD, REPOSITORY, WORKERS
 
 
 def test_workers_that_cannot_join_fail_with_their_log_every_time(yard):
@@ -73,3 +73,14 @@ def test_a_vendors_image_must_match_its_checksum(yard):
     yard.declare('Pool("node")', site="s")
     assert hashlib.sha256(disk.read_bytes()).hexdigest() in yard.batchyard("up", status=2).stderr
     assert not yard.home.exists()
+
+
+def test_clusters_that_start_at_once_get_subnets_of_their_own(yard):
+    runs = []
+    for name in ("one", "two"):
+        yard.inventory = f"inventories/{name}.py"
+        yard.declare('Pool("node")', name=name)
+        runs.append(yard.start(BIN / "batchyard", "-i", yard.inventory, "up"))
+    assert [run.wait() for run in runs] == [0, 0]
+    addresses = {yard.json("status", "-i", f"inventories/{name}.py")["nodes"][0]["address"] for name in ("one", "two")}
+    assert len(addresses) == 2

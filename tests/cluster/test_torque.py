@@ -59,6 +59,7 @@ def test_output_that_cannot_be_delivered_reaches_the_home(site):
 
 def test_queues_have_their_limits(site):
     assert "exceeds queue resource limits" in submit(site, "-q short -l walltime=1:00:00", "true", status=None)
+    assert "procs" in submit(site, "-l procs=2", "true", status=None)
     assert "Unauthorized" in submit(site, "-q short", "true", user="bob", status=None)
     assert site.changes() == set()
 
@@ -74,11 +75,26 @@ def test_settings_follow_the_inventory_and_the_database_stays(site):
     printed = site.on("head-1", "qmgr -c 'print queue short'; pbsnodes worker-1")
     assert "max_running = 2" in printed and "acl_users" not in printed and "properties = worker,new" in printed
     declare(site, {"batch": {}})
-    assert "short is no longer declared and takes no new jobs" in site.batchyard("up", status=1).stderr
+    site.batchyard("up")
+    assert "not enabled" in submit(site, "-q short", "true", status=None)
+    assert site.changes() == set()
     site.batchyard("down", "-y")
     declare(site)
     site.batchyard("up")
     assert field(site, job, "job_state") == "H"
+
+
+@pytest.mark.parametrize("node", ["worker-1", "worker-2"])
+def test_a_job_on_two_nodes_runs_again_when_either_reboots(site, node):
+    if site.site == "lab":
+        pytest.skip("the same as on containers")
+    script = (
+        f"echo start >>~/two-{node}; [ $(wc -l <~/two-{node}) = 2 ] || sleep 600; sleep 20; echo end >>~/two-{node}"
+    )
+    submit(site, "-l nodes=worker-1+worker-2", script)
+    output(site, f"/home/alice/two-{node}")
+    site.on(node, "systemctl reboot --force --force", status=None)
+    eventually(lambda: site.on("head-1", f"cat /home/alice/two-{node}") == "start\nstart\nend", 120)
 
 
 def test_a_power_cut_reruns_a_job_or_fails_it_but_never_calls_it_done(site):
@@ -95,3 +111,15 @@ def test_a_power_cut_reruns_a_job_or_fails_it_but_never_calls_it_done(site):
     eventually(lambda: site.on("head-1", "cat /home/alice/worker-1") == "start\nstart", 90)
     eventually(lambda: field(site, jobs[1], "job_state") in ("C", ""))
     assert field(site, jobs[1], "exit_status") in ("-4", "")  # purged, if the worker had not stored it yet
+
+
+def test_a_running_slurm_cluster_becomes_a_torque_one_and_back(yard):
+    for system, server in (("slurm", "slurmctld"), ("torque", "pbs_server"), ("slurm", "slurmctld")):
+        pools = f'Pool("head", roles=["{system}_server"])', f'Pool("worker", roles=["{system}_worker"])'
+        yard.declare(*pools, users={"alice": {}}, **torque_attributes())
+        assert yard.json("up")["proven"] == ["worker-1"]
+        assert yard.on("head-1", "pgrep -lx 'slurmctld|pbs_server' | cut -d' ' -f2") == server
+        yard.on("head-1", f"echo touch ~/{system} | qsub", user="alice")
+        eventually(lambda system=system: yard.on("head-1", f"rm {system} && echo ran", user="alice", status=None))
+        eventually(lambda: yard.nodes("batch")["worker-1"] == "idle")
+        assert yard.changes() == set()

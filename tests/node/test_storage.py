@@ -37,7 +37,7 @@ def test_all_is_as_declared(site):
 
 
 def test_users_write_to_their_own_part_of_xrootd_and_read_all(site):
-    site.on("worker-1", "echo hers >f && xrdcp -p f root://head-1//data/user/alice/f", user="alice")
+    site.on("worker-1", "echo hers >f && xrdcp -p --cksum adler32 f root://head-1//data/user/alice/f", user="alice")
     for path in ("top", "user/bob/f"):
         refusal = site.on("worker-1", f"xrdcp -p f root://head-1//data/{path} 2>&1", user="alice", status=None)
         assert "permission denied" in refusal
@@ -99,6 +99,13 @@ def test_nothing_is_written_into_the_bare_mount_point(site):
     assert "the folder holds files, which a mount would hide" in site.batchyard("up", status=1).stderr
     site.on("worker-1", "rm /gluster/by-root")
     site.batchyard("up")
+
+
+def test_a_brick_that_died_is_missed_and_started_again(site):
+    site.on("storage-2", "pkill -x glusterfsd")
+    eventually(lambda: "/gluster fails" in site.on("worker-1", "batchyard-mount fit", status=None))
+    assert ("storage-2", "run", "command start its Gluster brick") in site.changes("up")
+    assert site.on("worker-1", "batchyard-mount fit") == ""
 
 
 def test_a_client_that_died_is_mounted_again(site):

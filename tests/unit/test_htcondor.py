@@ -19,14 +19,14 @@ def test_jobs_of_several_queues():
         return {"GlobalJobId": f"{queue}.internal#{number}#1798", "Owner": "alice", "JobStatus": status, **more}
 
     first = [ad("1.0", 2, RemoteHost="slot1_3@w-1.internal"), ad("2.0", 5), ad("3.0", 4), ad("4.0", 3)]
-    assert parse_jobs(f"{json.dumps(first, indent=1)}\n{json.dumps([ad('1.0', 1, 'login-1')])}\n") == [
+    assert parse_jobs(f"{json.dumps(first, indent=1)}\n{json.dumps([ad('1.0', 1, 'login-1')])}\n", "head-1") == [
         RUNNING,
         Job("2.0@head-1", "alice", "queued"),
-        Job("1.0@login-1", "alice", "queued"),
+        Job("1.0@login-1", "alice", "queued", queued_on="login-1"),
     ]
-    assert parse_jobs("") == []
+    assert parse_jobs("", "head-1") == []
     with pytest.raises(BatchyardError, match="cannot read"):
-        parse_jobs('[{"Owner"')
+        parse_jobs('[{"Owner"', "head-1")
 
 
 @pytest.mark.parametrize(

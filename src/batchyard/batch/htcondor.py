@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 from batchyard.batch.protocol import OURS, Job, Submission, Worker, WorkerState, in_lots, is_enabled
@@ -46,17 +47,18 @@ def _node(name: str) -> str:
     return name.rpartition("@")[2].partition(".")[0]
 
 
-def parse_jobs(text: str) -> list[Job]:
+def parse_jobs(text: str, head: str) -> list[Job]:
     """A job's id is its number and its submit node, as in `12.0@head-1`."""
     jobs = []
     for ad in _ads(text, "condor_q"):
         host, number, _ = ad["GlobalJobId"].split("#")
         queue = _node(host)
+        job = Job(f"{number}@{queue}", ad["Owner"], "queued", queued_on="" if queue == head else queue)
         if ad["JobStatus"] in _QUEUED:
-            jobs.append(Job(f"{number}@{queue}", ad["Owner"], "queued"))
+            jobs.append(job)
         elif "RemoteHost" in ad or ad["JobStatus"] in _ON_A_WORKER:  # one that was removed may still be ending
             nodes = (_node(ad["RemoteHost"]),) if "RemoteHost" in ad else ()
-            jobs.append(Job(f"{number}@{queue}", ad["Owner"], "running", nodes))
+            jobs.append(replace(job, state="running", nodes=nodes))
     return jobs
 
 
@@ -101,7 +103,7 @@ class HTCondor:
         return self._view(self.jobs())
 
     def jobs(self) -> list[Job]:
-        return parse_jobs(self._head.script(_JOBS, "list HTCondor's jobs"))
+        return parse_jobs(self._head.script(_JOBS, "list HTCondor's jobs"), self._head.name)
 
     def submit(self, submissions: Sequence[Submission]) -> list[str]:
         options = ("initialdir=/", "should_transfer_files=NO", "request_memory=16", "request_disk=16")

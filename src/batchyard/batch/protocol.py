@@ -27,6 +27,7 @@ class Job:
     user: str
     state: Literal["queued", "running"]
     nodes: tuple[str, ...] = ()
+    queued_on: str = ""  # the node that keeps its queue, if that is not the head
 
 
 @dataclass(frozen=True)

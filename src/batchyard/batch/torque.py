@@ -13,9 +13,7 @@ _HOME = "/run/torque-home"
 # A Torque that was built for NUMA lists `worker-1` by its one board, as `worker-1-0`. No node's own number is 0.
 _BOARD = "-0"
 # A job that forbids a second run is purged, as nothing else ends it while its worker is away.
-_RERUN = """for job; do
-    qrerun -f "$job" || { qstat -f "$job" | grep -q 'Rerunable = False' && qdel -p "$job"; }
-done"""
+_RERUN = """qrerun -f "$0" || { qstat -f "$0" | grep -q 'Rerunable = False' && qdel -p "$0"; }"""
 
 
 def _elements(text: str, tag: str, command: str) -> list[ElementTree.Element]:
@@ -115,7 +113,9 @@ class Torque:
         self.drain(nodes, reason)
         gone = set(nodes)
         lost = [job.id for job in self.jobs() if gone.intersection(job.nodes)] if gone else []
-        self._for_all(lost, "queue lost jobs again", "sh", "-ec", _RERUN, "-")
+        if lost:  # side by side, as the server tries to reach the worker for each
+            call = line("printf", "%s\\n", *lost) + " | " + line("xargs", "-P16", "-n1", "sh", "-c", _RERUN)
+            self._head.script(call, "queue lost jobs again", seconds=120 + 5 * len(lost))
 
     def leave(self, nodes: Collection[str]) -> None:
         self.write_off(nodes, f"{OURS}removed")  # deleting a node that is not offline may hang

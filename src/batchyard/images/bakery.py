@@ -28,7 +28,7 @@ from batchyard.providers.protocol import Image, Shape
 from batchyard.providers.stored import Record
 from batchyard.ssh.keys import KeyPair
 from batchyard.ssh.link import Link
-from batchyard.tasks import Once, blocking, each
+from batchyard.tasks import Once, blocking, each, file_lock
 
 
 class Bakery:
@@ -146,10 +146,11 @@ class Bakery:
         name, node, key = f"_{draft.parent.name}", "builder", KeyPair.generate()
         builder = Containers(name, self._lab)
         builder.release(delete_data=True)
-        subnet = free_lab_subnet("10.0.0.0/10", builder.observe().other_subnets.values())
-        shape = Shape(node, str(subnet[2]), cpus=1, memory=GIB, disk=GIB)
         try:
-            builder.claim(Record(cluster=name, cluster_id=str(uuid.uuid4()), head=node, subnet=subnet), [shape])
+            with file_lock(self._lab.folder / "builders.lock"):
+                subnet = free_lab_subnet("10.0.0.0/10", builder.observe().other_subnets.values())
+                shape = Shape(node, str(subnet[2]), cpus=1, memory=GIB, disk=GIB)
+                builder.claim(Record(cluster=name, cluster_id=str(uuid.uuid4()), head=node, subnet=subnet), [shape])
             machine = builder.create(shape, Image(name, tuple(layers)), [key.public])
             link = Link(f"the {system.name} builder", shape.address, machine.tags.host_key, self._lab, key.signer)
             await_ssh(link, builder, node, seconds=120)

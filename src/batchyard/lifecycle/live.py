@@ -183,6 +183,16 @@ class LiveCluster:
         return folders.home() / "clusters" / f"{self.name}@{self.blueprint.cluster.site}.{kind}"
 
     @contextmanager
+    def claiming(self) -> Iterator[bool]:
+        """New clusters take turns to get a subnet, and look afresh: another may have taken the one that was free."""
+        if self.observation.record:
+            yield False
+            return
+        with file_lock(folders.home() / "clusters" / "subnets.lock"):
+            self.look()
+            yield True
+
+    @contextmanager
     def changing(self) -> Iterator[None]:
         """Keep other runs on this controller out, and look at the site afresh."""
         folders.private(self.own_file("lock").parent)

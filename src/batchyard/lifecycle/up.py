@@ -54,7 +54,9 @@ def up(
         if decision.create and live.state(live.head) == "running":
             _refuse_moved_uids(live)
         images = machines.bake(live, decision.create)
-        run = _Run(live, decision, machines.power_on(live, decision, images), diffs)
+        with live.claiming() as is_new:
+            decision = decide(live, only) if is_new else decision
+            run = _Run(live, decision, machines.power_on(live, decision, images), diffs)
         each(run.nodes, run.bring_up, at_once)
         if isinstance(refusal := run.outcome.failures.get(live.head), InputError):
             raise refusal  # by the ledger, before any node was configured
@@ -176,7 +178,10 @@ class _Run:
         return self.ledger
 
     def _await_head(self, node: str) -> None:
-        Place(self._board, node).wait_for([Need(self._live.head, None)])
+        """Not for its late recipes, which may be waiting for this node."""
+        recipes = self._live.blueprint.slots[self._live.head].recipes
+        last = [name for name, recipe in recipes.items() if not (recipe.late or recipe.batch_worker)][-1]
+        Place(self._board, node).wait_for([Need(self._live.head, last)])
 
     def _protect_jobs(self, node: str, changes: Sequence[Change]) -> BatchyardError | None:
         """Drain the node if a change would disturb its jobs. Gives the error if that must wait."""
@@ -184,8 +189,10 @@ class _Run:
         if node == live.head:
             removed = [change.name for change in changes if (change.kind, change.action) == ("user", "remove")]
             self.outcome.notes += hold_jobs_of(live, removed)
-        disturbing = [change for change in changes if change.disruptive or (change.action == "stop" and not is_worker)]
-        if not (disturbing and (is_worker or (self.ledger and node in self.ledger.proven))):
+        disturbing = [change for change in changes if change.disruptive]
+        disturbing += [change for change in changes if change.action == "stop" and not is_worker]
+        has_worked = is_worker or (self.ledger and node in self.ledger.proven)
+        if not (disturbing and (has_worked or (node != live.head and disturbing[0].disruptive))):
             return None
         try:
             self._await_head(node)

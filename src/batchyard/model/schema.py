@@ -7,7 +7,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    ValidationError,
+    WithJsonSchema,
+    model_validator,
+)
 from pydantic_core import PydanticCustomError
 
 from batchyard.model.errors import InputError, unknown
@@ -72,6 +80,8 @@ def refusal(error: ValidationError, where: Callable[..., str], under: KeyPath = 
     text = fault["msg"].removeprefix("Value error, ").removeprefix("Input ").replace("valid tuple", "list")
     if fault["type"] != "value_error":
         text += f", not {fault['input']!r:.60}"
+    if fault["type"] == "string_type" and isinstance(fault["input"], int | float):
+        text += "; put it in quotes"
     return InputError(f"{where(*path)}: {dotted + ': ' if dotted else ''}{text}")
 
 
@@ -96,7 +106,7 @@ def shown_size(size: int) -> str:
     return f"{size / GIB:.1f}".removesuffix(".0") + "G" if size >= GIB else f"{size // MIB}M"
 
 
-Size = Annotated[int, BeforeValidator(parse_size)]
+Size = Annotated[int, BeforeValidator(parse_size), WithJsonSchema({"type": "size"})]
 Name = Annotated[
     str, matching(r"[a-z]([a-z0-9-]{0,28}[a-z0-9])?", "a name of up to 30 lower-case letters, digits and hyphens")
 ]

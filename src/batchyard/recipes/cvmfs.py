@@ -22,9 +22,9 @@ class Settings(Guarded):
     repositories: tuple[
         Annotated[str, matching(r"[a-z0-9-]+(\.[a-z0-9-]+){2,}", "a name such as alice.cern.ch")], ...
     ] = Field(min_length=1, description="Such as `alice.cern.ch`.")
-    proxy: Annotated[str, matching(rf"{_PROXY}([|;]{_PROXY})*", "proxies as CVMFS_HTTP_PROXY takes them")] | None = (
-        Field(default=None, description="As `CVMFS_HTTP_PROXY`. With none, the nodes with the role `squid`.")
-    )
+    proxy: (
+        Annotated[str, matching(rf"{_PROXY}([|;]{_PROXY})*", 'a proxy such as "http://squid:3128", or several')] | None
+    ) = Field(default=None, description="As `CVMFS_HTTP_PROXY`. With none, the nodes with the role `squid`.")
     quota: Size = Field(default="4G", description="The cache's size, on the system disk.")  # type: ignore[assignment]
     repository: Url | None = Field(default=None, description="A mirror of CERN's packages for the node's system.")
     key: Url | None = Field(default=None, description="Its signing key. With none, CERN's.")

@@ -14,7 +14,8 @@ from batchyard.recipes.mounts import Guarded, MountPoint, guarded
 _ASSEMBLE = "/usr/local/sbin/batchyard-gluster"
 # A client that has lost its daemon must be mounted anew. With no replicas, each brick that is away hides files.
 _CHECK = """stat -f "$1" >/dev/null || {{ pgrep -f "^/usr/sbin/glusterfs .* $1$" || umount -lci "$1"; exit 1; }}
-away=$(cat "$1"/.meta/graphs/active/*-client-*/private | grep -c '^connected = 0')
+bricks=$(cat "$1"/.meta/graphs/active/*-client-*/private) || exit
+away=$(echo "$bricks" | grep -c '^connected = 0')
 [ "$away" -lt {replicas} ] || {{ echo "$away of its bricks are away"; exit 1; }}"""
 
 
@@ -56,7 +57,14 @@ def server(node: NodeView, settings: Settings) -> Yields:
             unless=f"{_ASSEMBLE} check {call}",
             phase="join",
         )
-    yield Succeeds("its Gluster brick is served", f"pgrep -f -- '[-]-brick-name {volume}/brick'")
+    served = f"pgrep -f -- '^/usr/sbin/glusterfsd .*--brick-name {volume}/brick '"
+    started = f"grep -qsx status=1 {volume}/state/vols/{node.cluster.name}/info"
+    # Servers that do this at once lock each other out.
+    start = f"gluster --mode=script volume start {node.cluster.name} force"
+    run = f"for _ in $(seq 20); do ! {served} || exit 0; {start} || sleep 2; done"
+    own = f"ls {volume}/state/vols/{node.cluster.name}/bricks/{node.name}:*"
+    yield Command("start its Gluster brick", run=run, unless=f"! {started} || ! {own} || {served}")
+    yield Succeeds("its Gluster brick is served", served)
 
 
 @recipe("gluster.client", Settings, late=True)

@@ -66,7 +66,7 @@ def _condor(node: NodeView, settings: Settings) -> Yields:
     yield Command(
         "reload HTCondor", run="! systemctl -q is-active condor || systemctl reload condor", on_change=[key, config]
     )
-    yield Service("condor", disruptive="execute" in parts)
+    yield Service("condor", disruptive=parts != ["manager", "submit"])
 
 
 @recipe("htcondor.manager", Settings, batch_server="htcondor")

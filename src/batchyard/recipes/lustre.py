@@ -13,7 +13,8 @@ from batchyard.recipes.mounts import Guarded, MountPoint, Option, guarded
 from batchyard.recipes.sources import repository
 
 _NETWORK = r"(tcp|o2ib|kfi|efa)\d*"
-_NID = rf"[A-Za-z0-9][\w.-]*@{_NETWORK}"
+_BYTE = r"(25[0-5]|2[0-4]\d|1?\d?\d)"
+_NID = rf"({_BYTE}(\.{_BYTE}){{3}}|\d+|[A-Za-z][\w.-]*)@{_NETWORK}"
 _HOST = rf"{_NID}(,{_NID})*"
 _KERNEL = '"$(uname -r)"'
 # `df` succeeds with dead targets, and `lfs check` exits 0 with them, so read what it says of this file system's.
@@ -25,7 +26,11 @@ _CHECK = (
 
 class Mount(Guarded):
     source: Annotated[
-        str, matching(rf"{_HOST}(:{_HOST})*:/[\w-]{{1,8}}(/[\w.-]+)*", 'a Lustre source such as "mgs@tcp0:/fs"')
+        str,
+        matching(
+            rf"{_HOST}(:{_HOST})*:/[\w-]{{1,8}}(/[\w.-]+)*",
+            "a Lustre source: HOST@NETWORK:/NAME, with a NAME of up to 8",
+        ),
     ] = Field(description="As `mount.lustre` takes it: commas join one host's NIDs, and colons part failover hosts.")
     options: tuple[Option, ...] = Field(default=("flock", "nosuid", "nodev"), description="Mount options.")
 

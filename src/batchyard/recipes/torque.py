@@ -27,7 +27,9 @@ Time = Annotated[
 
 
 class Queue(Attributes):
-    max_walltime: Time | None = Field(default=None, description="Longer jobs are refused, and overrunning ones ended.")
+    max_walltime: Time | None = Field(
+        default=None, description="As `48:00:00`. Longer jobs are refused, and overrunning ones ended."
+    )
     default_walltime: Time | None = Field(default=None, description="For a job that names none. With none, the most.")
     max_memory: Size | None = Field(default=None, description="The most that a job may ask for.")
     max_nodes: int | None = Field(default=None, ge=1, description="The most that a job may ask for.")
@@ -35,6 +37,13 @@ class Queue(Attributes):
     max_running_per_user: int | None = Field(default=None, ge=1, description="The same, for each user.")
     priority: int | None = Field(default=None, ge=-1024, le=1023, description="Higher queues are served first.")
     users: tuple[UserName, ...] = Field(default=(), description="Who may submit. With none, everybody.")
+
+    @model_validator(mode="after")
+    def _default_fits(self) -> Self:
+        default, most = self.default_walltime, self.max_walltime
+        if default and most and (len(default), default) > (len(most), most):
+            raise ValueError(f"default_walltime {default} is longer than max_walltime {most}")
+        return self
 
     @property
     def in_qmgr(self) -> dict[str, object]:

@@ -38,6 +38,8 @@ class Software(Attributes):
     def _one_source(self) -> Self:
         if bool(self.archive) != bool(self.sha256):
             raise ValueError('"archive" and "sha256" go together')
+        if "://" in (self.archive or ""):
+            raise ValueError('"archive" is a file on this machine, not a URL; download it first')
         if self.archive and self.repository:
             raise ValueError('give "archive" or "repository", not both')
         return self
