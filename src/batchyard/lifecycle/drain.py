@@ -29,7 +29,7 @@ def drain(live: LiveCluster, nodes: Collection[str], purpose: str) -> dict[str, 
         if not (busy := listed_busy + at_work(live, batch, set(busy).difference(listed_busy))):
             break
     advice = "It takes no new ones. Run up again when they have ended."
-    problems = {node: f"still runs jobs, so batchyard did not {purpose}.\n{advice}" for node in busy}
+    problems = dict.fromkeys(busy, f"still runs jobs, so batchyard did not {purpose}.\n{advice}")
     for node in {job.queued_on for job in batch.jobs()}.intersection(nodes):
         problems[node] = f"still has jobs in its queue, so batchyard did not {purpose}.\nRun up again when it is empty."
     return {node: BatchyardError(f"{node} {problem}") for node, problem in problems.items()}
