@@ -1,11 +1,14 @@
 PYTHON ?= python3
 INVENTORY ?= inventories/sclab.py
 BIN := .venv/bin
-# Much of a test's time is spent waiting for daemons. A file's tests are steps, so they stay together.
-PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
+# Tests spend much of their time waiting for daemons, so several files run at once, the slowest first.
+# Each has a process of its own: pytest-xdist does not work under gevent.
+SLOWEST := $(patsubst %,tests/cluster/test_%.py,batch_contract day_to_day main_path torque naked_images)
+SUITES := $(SLOWEST) $(filter-out $(SLOWEST),$(wildcard tests/cluster/test_*.py tests/node/test_*.py)) tests/unit
+RUN_SUITES := $(MAKE) --no-print-directory --jobs=3 --keep-going --output-sync=target $(SUITES)
 SHELL_FILES := .ci/run $(shell find src templates tests -name '*.sh' -o -name '*.sh.j2')
 
-.PHONY: up down install install-dev lint test test-all bench docs
+.PHONY: up down install install-dev lint test test-all bench docs $(SUITES)
 
 up: install
 	$(BIN)/pyinfra $(INVENTORY) deploys/cluster.py -y
@@ -42,10 +45,14 @@ lint: install-dev
 	shellcheck $(SHELL_FILES)
 
 test: lint
-	$(PYTEST) -m 'not long'
+	$(RUN_SUITES) MARKS='not long'
 
 test-all: lint
-	$(PYTEST)
+	$(RUN_SUITES)
+
+# pytest exits 5 for a file whose tests are all long.
+$(SUITES):
+	$(BIN)/pytest $@ -m '$(MARKS)' || [ $$? = 5 ]
 
 bench: install
 	$(BIN)/python bench/run.py
