@@ -5,6 +5,8 @@ import gc
 import os
 import signal
 
+_TIDY_SECONDS = 3
+
 
 def collect_garbage_rarely() -> None:
     """Imports make many objects and no garbage, and at exit none is worth finding. Together that is 0.15 s."""
@@ -17,6 +19,9 @@ def exit_on_interrupt(message: str = "Interrupted. The same command finishes the
 
     def leave(*_: object) -> None:
         os.write(2, f"\n{message}\n".encode())
+        # The exit is raised in whichever task runs, and a thread of paramiko's would swallow it.
+        signal.signal(signal.SIGALRM, lambda *_: os._exit(status))
+        signal.alarm(_TIDY_SECONDS)
         raise SystemExit(status)
 
     signal.signal(signal.SIGINT, leave)

@@ -55,6 +55,16 @@ def test_help_and_other_pyinfra_runs_import_nothing_heavy(yard):
         assert yard.run(sys.executable, "-c", check.format(module)).stdout == "\n"
 
 
+def test_an_interrupt_that_a_task_swallows_still_ends_the_command(yard):
+    program = """import signal, time, batchyard.startup
+batchyard.startup.exit_on_interrupt()
+try:
+    signal.raise_signal(signal.SIGINT)
+except SystemExit:
+    time.sleep(60)"""
+    assert "Interrupted" in yard.run(sys.executable, "-c", program, status=130).stderr
+
+
 def test_the_reference_is_current():
     assert (
         runpy.run_path(REPOSITORY / "docs/generate.py")["reference"]() == (REPOSITORY / "docs/reference.md").read_text()

@@ -238,6 +238,12 @@ def test_a_new_torque_worker_changes_no_other(render):
     assert differing == {("head-1", "join")}
 
 
+def test_a_new_archive_restarts_torques_daemons(render):
+    wanted = render("torque_server", "torque_worker", torque=ARCHIVE).wanted("n-1")
+    for daemon in ("trqauthd", "pbs_server", "pbs_sched", "pbs_mom"):
+        assert "build /opt/batchyard/torque" in wanted.watches[f"service {daemon}"]
+
+
 def test_the_tier2(yard):
     yard.write(yard.inventory, (REPOSITORY / "inventories/tier2.py").read_text())
     yard.write("inventories/sites/tier2.yaml", (REPOSITORY / "inventories/sites/tier2.yaml").read_text())

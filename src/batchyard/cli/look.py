@@ -71,7 +71,7 @@ def ssh(
     remote = [_shell_command(command)] if command else []
     if user:
         remote = [shlex.join(["runuser", "--login", *(["-c", *remote] if remote else []), "--", user])]
-    options += ["-t"] if sys.stdin.isatty() and sys.stdout.isatty() else []
+    options += ["-t", "-o", "LogLevel=ERROR"] if sys.stdin.isatty() and sys.stdout.isatty() else []
     os.execvp("ssh", ["ssh", *options, "--", node, *remote])
 
 

@@ -126,10 +126,11 @@ class Renderer:
             else:
                 raise InputError(f"yields {item!r:.60}, which is neither a resource nor a check")
         packages = [resource for resource in output.resources if isinstance(resource, Package)]
+        builds = [resource for resource in output.resources if isinstance(resource, Build)]
         for resource in output.resources:
             if isinstance(resource, Service):
                 # A daemon whose package had to be installed again runs from deleted files.
-                watched = [*resource.restart_on, *([] if resource.disruptive else packages)]
+                watched = [*resource.restart_on, *builds, *([] if resource.disruptive else packages)]
             else:
                 watched = list(resource.on_change) if isinstance(resource, Command) else []
             if watched:

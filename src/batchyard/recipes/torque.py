@@ -96,7 +96,7 @@ def client(node: NodeView, settings: Settings) -> Yields:
 
 @recipe("torque.server", Settings, batch_server="torque")
 def server(node: NodeView, settings: Settings) -> Yields:
-    yield from software(node, settings, "server", "scheduler")
+    yield from software(node, settings, "server")
     yield from (Directory(STATE), Template(_QMGR, "torque/qmgr.sh.j2", mode=0o755, phase="install"))
     yield from fence(node, "torque", f"{SERVER_PORT}, {SCHEDULER_PORT}", ["pbs_server"])
     yield (unit := _unit("pbs_server"))
@@ -124,6 +124,7 @@ def server(node: NodeView, settings: Settings) -> Yields:
 
 @recipe("torque.scheduler", Settings)
 def scheduler(node: NodeView, settings: Settings) -> Yields:
+    yield from software(node, settings, "scheduler")
     source = Template("/var/tmp/keep-jobs.c", "torque/keep-jobs.c.j2")
     keeper = Build(
         "/opt/batchyard/torque-keep-jobs",
@@ -133,7 +134,7 @@ def scheduler(node: NodeView, settings: Settings) -> Yields:
     )
     config, unit = Template(f"{_ETC}/sched_config", "torque/sched_config.j2"), _unit("pbs_sched")
     yield from (keeper, config, unit)
-    yield Service("pbs_sched", restart_on=[keeper, config, unit])
+    yield Service("pbs_sched", restart_on=[config, unit])
     yield Listening(SCHEDULER_PORT)
     yield Succeeds("Torque's scheduler cannot delete jobs", 'grep -q keep-jobs.so "/proc/$(pgrep -xn pbs_sched)/maps"')
 
