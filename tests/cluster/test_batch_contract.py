@@ -191,6 +191,9 @@ def test_a_worker_without_its_file_system_takes_no_jobs(site):
 def test_jobs_of_a_rebooted_and_of_a_replaced_worker_run_again(site):
     jobs = site.start("worker-1", "rebooted"), site.start("worker-2", "replaced")
     eventually(lambda: site.notes("rebooted") and site.notes("replaced"))
+    site.head(
+        "sleep 22"
+    )  # a container has no boot time of its own, so Slurm takes a younger job for one still to start
     site.live.provider.open(site.live.progress)
     site.live.provider.destroy(["worker-2"])
     site.live.link("worker-1").run("systemctl reboot --force --force")

@@ -1,6 +1,7 @@
 """Clusters that must not be called ready, and names that are not ours."""
 
 import hashlib
+import json
 import subprocess
 
 import pytest
@@ -47,7 +48,8 @@ def test_the_base_is_fetched_under_a_path_with_spaces(yard):
     yard.write("inventories/sites/naked.yaml", "provider: containers\nbake: false\n")
     yard.declare('Pool("node")', site="naked")
     yard.batchyard("image", "build")
-    assert [image["description"] for image in yard.json("image", "list")["images"]] == ["debian-12"]
+    listing = yard.batchyard("image", "list", "--json").stdout
+    assert [image["description"] for image in json.loads(listing)["images"]] == ["debian-12"]
 
 
 @pytest.mark.long
