@@ -18,6 +18,7 @@ SUBMIT = {
     "torque": "qsub -l nodes={node} job",
     "htcondor": """condor_submit executable=job 'requirements=Machine=="{node}.internal"' -queue 1 </dev/null""",
 }
+ANYWHERE = {"slurm": "sbatch job", "torque": "qsub job", "htcondor": "condor_submit executable=job -queue 1 </dev/null"}
 SERVER = {"slurm": "slurmctld", "torque": "pbs_server", "htcondor": "condor"}
 # A file system under the real guard, which a test can fail at will, and software that only workers have.
 RECIPE = """
@@ -60,7 +61,8 @@ until [ -e /home/alice/{name}.release ]; do sleep 0.2; done
 echo end >>/home/alice/{name}.notes
 """
         before = {job.id for job in self.batch.jobs()}
-        submit = f"mkdir {name} && cd {name} && cat >job && chmod +x job && {SUBMIT[self.system].format(node=node)}"
+        command = SUBMIT[self.system].format(node=node) if node else ANYWHERE[self.system]
+        submit = f"mkdir {name} && cd {name} && cat >job && chmod +x job && {command}"
         self.yard.on("head-1", submit, user="alice", stdin=script)
         (job,) = {job.id for job in self.batch.jobs()} - before
         return job
@@ -209,8 +211,8 @@ def test_jobs_of_a_rebooted_and_of_a_replaced_worker_run_again(site):
 
 @pytest.mark.long
 def test_a_queued_job_outlasts_the_last_worker(site):
-    site.batch.drain(["worker-1"], f"{OURS}for the test")
-    job = site.start("worker-1", "patient")
+    site.batch.drain(["worker-1", "worker-2"], f"{OURS}for the test")
+    job = site.start(None, "patient")
     site.declare(0)
     site.yard.batchyard("up", "-y")
     assert site.batch.workers() == {}

@@ -42,7 +42,7 @@ def test_users_write_to_their_own_part_of_xrootd_and_read_all(site):
         refusal = site.on("worker-1", f"xrdcp -p f root://head-1//data/{path} 2>&1", user="alice", status=None)
         assert "permission denied" in refusal
     assert (
-        site.on("worker-1", "xrdcp root://head-1//data/user/alice/f - | xrdcp - root://head-1//data/top", user="bob")
+        site.on("worker-1", "xrdcp root://head-1//data/user/alice/f - | xrdcp -f - root://head-1//data/top", user="bob")
         == ""
     )
 

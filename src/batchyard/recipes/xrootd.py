@@ -7,7 +7,7 @@ from pydantic import Field
 from batchyard.model.checks import Listening, Roster, Succeeds
 from batchyard.model.cluster import VolumeName
 from batchyard.model.recipe import Attributes, Yields, recipe
-from batchyard.model.resources import Directory, Package, Service, Template
+from batchyard.model.resources import Directory, Package, Resource, Service, Template
 from batchyard.model.view import NodeView
 from batchyard.recipes.fence import fence
 from batchyard.recipes.mounts import MountPoint
@@ -29,9 +29,7 @@ class Settings(Attributes):
     )
 
 
-def _daemons(node: NodeView, settings: Settings, part: str, port: int, volume: str) -> Yields:
-    # The redirector checks it too, or it would remember a refused file as one that exists.
-    access = Template("/etc/xrootd/access", "xrootd/access.j2", settings=settings)
+def _daemons(node: NodeView, settings: Settings, part: str, port: int, volume: str, *more: Resource) -> Yields:
     config = Template(
         f"/etc/xrootd/xrootd-{part}.cfg",
         "xrootd/xrootd.cfg.j2",
@@ -42,10 +40,10 @@ def _daemons(node: NodeView, settings: Settings, part: str, port: int, volume: s
         volume=volume,
     )
     units = [f"xrootd@{part}", f"cmsd@{part}"]
-    yield from (Package("xrootd-server"), Package("xrootd-client"), config, access)
+    yield from (Package("xrootd-server"), Package("xrootd-client"), config, *more)
     yield from (needs_volume(unit, volume) for unit in units if volume)
     yield from fence(node, f"xrootd{part}", str(port) if volume else f"{port}, {CLUSTER_PORT}", units, settings.guests)
-    yield from (Service(unit, restart_on=[config, access]) for unit in units)
+    yield from (Service(unit, restart_on=[config, *more]) for unit in units)
     yield Listening(port)
 
 
@@ -60,9 +58,10 @@ def redirector(node: NodeView, settings: Settings) -> Yields:
 @recipe("xrootd.server", Settings)
 def server(node: NodeView, settings: Settings) -> Yields:
     volume = node.volume(settings.volume)
-    node.require_same(node.cluster.one(recipe="xrootd.redirector"), "xrootd", ["export", "writers"])
+    node.require_same(node.cluster.one(recipe="xrootd.redirector"), "xrootd", ["export"])
     yield Directory(f"{volume}{settings.export}", owner="xrootd", group="xrootd", recursive=True)
-    yield from _daemons(node, settings, "data", DATA_PORT, volume)
+    access = Template("/etc/xrootd/access", "xrootd/access.j2", settings=settings)
+    yield from _daemons(node, settings, "data", DATA_PORT, volume, access)
     yield Succeeds("xrootd serves its files", f"timeout 20 xrdfs localhost:{DATA_PORT} stat {settings.export}")
 
 
