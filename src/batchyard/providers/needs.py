@@ -70,6 +70,8 @@ NEEDS = (
         pip="libvirt-python>=9",
     ),
     _program("shellcheck", "shellcheck", "tests"),
+    _program("git", "git", "tests"),
+    _program("gpg-agent", "gpg-agent", "tests"),
     _program("ps", "procps", "tests"),
     _program("virsh", "libvirt-clients", "tests"),
 )
