@@ -148,6 +148,8 @@ class HTCondor:
             return
         view = self._view()
         pending = [node for node in nodes if node in view and (view[node].state == "draining") != wanted]
+        if not pending:
+            return
         names = line("printf", "%s\\n", *(f"{node}.{DOMAIN}" for node in pending))
         tell = line("xargs", "-P16", "-I{}", "sh", "-c", _TELL, "{}", *options)
         told = set(map(_node, self._head.script(f"{names} | {tell}", "drain workers", 120 + 2 * len(pending)).split()))

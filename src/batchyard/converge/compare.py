@@ -131,10 +131,11 @@ def stale_sources(wanted: Wanted, seen: Seen) -> list[Change]:
 def _removals(wanted: Wanted, seen: Seen) -> Iterator[Change]:
     gone = [key for key in reversed(list(seen.manifest)) if key not in wanted.resources]
     paths = {entry.name for entry in wanted.of(Entry)} if gone else set()  # a file may give way to a link
-    for key, note in ((key, seen.manifest[key]) for key in gone):
+    for key in gone:
         kind, _, name = key.partition(" ")
         if kind != "command" and not name.startswith(KEPT) and name not in paths:
-            yield Change(key, "stop" if kind == "service" else "remove", "no longer declared", note == "disruptive")
+            disruptive = seen.manifest[key] == "disruptive"
+            yield Change(key, "stop" if kind == "service" else "remove", "no longer declared", disruptive)
 
 
 def _ownership(resource: Owned, entry: SeenEntry) -> list[str]:
