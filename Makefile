@@ -3,12 +3,12 @@ INVENTORY ?= inventories/sclab.py
 BIN := .venv/bin
 # Tests spend much of their time waiting for daemons, so several files run at once, the slowest first.
 # Each has a process of its own: pytest-xdist does not work under gevent.
-SLOWEST := $(patsubst %,tests/cluster/test_%.py,batch_contract day_to_day main_path torque naked_images)
+SLOWEST := $(patsubst %,tests/cluster/test_%.py,day_two chaos main_path watch batch_contract day_to_day upgrade backup torque naked_images)
 SUITES := $(SLOWEST) $(filter-out $(SLOWEST),$(wildcard tests/cluster/test_*.py tests/node/test_*.py)) tests/unit
 RUN_SUITES := $(MAKE) --no-print-directory --jobs=3 --keep-going --output-sync=target $(SUITES)
 SHELL_FILES := .ci/run $(shell find src templates tests -name '*.sh' -o -name '*.sh.j2')
 
-.PHONY: up down install install-dev lint test test-all bench docs $(SUITES)
+.PHONY: up down install install-dev lint test test-all chaos bench docs $(SUITES)
 
 up: install
 	$(BIN)/pyinfra $(INVENTORY) deploys/cluster.py -y
@@ -45,10 +45,13 @@ lint: install-dev
 	shellcheck $(SHELL_FILES)
 
 test: lint
-	$(RUN_SUITES) MARKS='not long'
+	$(RUN_SUITES) MARKS='not long and not chaos'
 
 test-all: lint
-	$(RUN_SUITES)
+	$(RUN_SUITES) MARKS='not chaos'
+
+chaos: install-dev
+	$(BIN)/pytest tests/cluster/test_chaos.py -m chaos -s
 
 # pytest exits 5 for a file whose tests are all long.
 $(SUITES):

@@ -16,7 +16,7 @@ from pathlib import Path
 from statistics import median
 
 from batchyard import folders
-from batchyard.lifecycle import machines
+from batchyard.lifecycle import images, machines
 from batchyard.lifecycle.decide import decide
 from batchyard.lifecycle.live import LiveCluster
 from batchyard.progress import Progress
@@ -56,11 +56,11 @@ def destroy(inventory):
 
 def boot_floor(inventory):
     """From making the VMs, on a lab that already runs, until each has answered one command."""
-    with LiveCluster(read_inventory(inventory), Silent()) as live, live.changing():
+    with LiveCluster(read_inventory(inventory), Silent()) as live, live.changing("bench"):
         decision = decide(live)
-        images = machines.bake(live, decision.create)
+        settled = images.settle(live, decision.create)
         live.provider.open(live.progress)
-        powering = machines.power_on(live, decision, images)
+        powering = machines.power_on(live, decision, settled)
         start = time.monotonic()
 
         def answer(node):

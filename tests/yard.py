@@ -8,6 +8,7 @@ import shutil
 import subprocess
 import sys
 import time
+from contextlib import contextmanager
 from pathlib import Path
 from textwrap import dedent
 
@@ -43,6 +44,21 @@ def examples(page):
     """The files that a page of the docs shows, by their paths."""
     text = (REPOSITORY / "docs" / page).read_text()
     return dict(re.findall(r"<!-- file: (\S+) -->\n```\w*\n(.*?)```", text, re.DOTALL))
+
+
+class Running:
+    def __init__(self, yard, words):
+        self._file = yard.write(f"said/{time.monotonic_ns()}", "")
+        with self._file.open("w") as file:
+            self.process = yard.start(BIN / "batchyard", *words, stdin=subprocess.DEVNULL, stdout=file, stderr=file)
+
+    @property
+    def said(self):
+        return self._file.read_text()
+
+    def awaits(self, text, seconds=120):
+        eventually(lambda: text in self.said or self.process.poll() is not None, seconds)
+        assert text in self.said
 
 
 class Yard:
@@ -103,6 +119,18 @@ class Yard:
 
     def batchyard(self, *words, **options):
         return self.run(BIN / "batchyard", *words, **options)
+
+    @contextmanager
+    def background(self, *words, status=0):
+        """A `batchyard` command that runs beside the block, which waits for its end."""
+        running = Running(self, words)
+        try:
+            yield running
+            assert status in (None, running.process.wait(timeout=600)), running.said
+            assert "Traceback" not in running.said, running.said
+        finally:
+            running.process.kill()
+            running.process.wait()
 
     def pyinfra(self, *words, **options):
         return self.run(BIN / "pyinfra", self.inventory, *words, **options)

@@ -4,12 +4,41 @@ from gevent import monkey
 
 monkey.patch_all()
 
+from batchyard.backup.restic import Repository
+from batchyard.backup.restore import restore
+from batchyard.backup.save import backup
 from batchyard.lifecycle.down import down
+from batchyard.lifecycle.history import history
+from batchyard.lifecycle.hold import drain, resume
 from batchyard.lifecycle.live import LiveCluster
 from batchyard.lifecycle.plan import plan
+from batchyard.lifecycle.rebuild import rebuild
+from batchyard.lifecycle.scale import scale
 from batchyard.lifecycle.status import search, status
 from batchyard.lifecycle.up import up
+from batchyard.lifecycle.upgrade import upgrade
 from batchyard.lifecycle.verify import host_of, verify
 from batchyard.project.files import read_inventory
+from batchyard.watch.loop import Watch
 
-__all__ = ["LiveCluster", "down", "host_of", "plan", "read_inventory", "search", "status", "up", "verify"]
+__all__ = [
+    "LiveCluster",
+    "Repository",
+    "Watch",
+    "backup",
+    "down",
+    "drain",
+    "history",
+    "host_of",
+    "plan",
+    "read_inventory",
+    "rebuild",
+    "restore",
+    "resume",
+    "scale",
+    "search",
+    "status",
+    "up",
+    "upgrade",
+    "verify",
+]

@@ -23,9 +23,12 @@ def cache() -> Path:
 
 
 def store(file: Path, text: str) -> Path:
-    """Write by rename, so that no reader sees half of it."""
+    """Write by rename, so that no reader sees half of it, even after a power cut."""
     draft = file.with_name(f"{file.name}.{os.getpid()}")
-    draft.write_text(text)
+    with draft.open("w") as opened:
+        opened.write(text)
+        opened.flush()
+        os.fsync(opened.fileno())
     return draft.replace(file)
 
 

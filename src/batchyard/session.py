@@ -57,7 +57,7 @@ class Session:
         self._options: dict[str, Any] = context.params if context else {}
         if self._limited and not state.limit_hosts:
             raise InputError("--limit and --exclude leave no host to work on")
-        if any(pool.count[0] != pool.count[1] for pool in cluster.pools):
+        if any(pool.is_elastic for pool in cluster.pools):
             members = set(self.live.members)
             empty = {host for host in self._hosts if host.name not in members}
             state.limit_hosts = [host for host in state.limit_hosts or state.inventory if host not in empty]

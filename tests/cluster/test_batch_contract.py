@@ -2,108 +2,16 @@
 
 import pytest
 
+from batchsite import SERVER, batch_site
 from batchyard.batch.protocol import OURS, Submission
-from batchyard.lifecycle.live import LiveCluster
-from batchyard.project.files import read_inventory
-from yard import Yard, eventually, torque_attributes
-
-ROLES = {
-    "slurm": ("slurm_server", "slurm_worker"),
-    "torque": ("torque_server", "torque_worker"),
-    "htcondor": ("htcondor_manager", "htcondor_execute"),
-}
-# As a user would submit the script `job` for one node.
-SUBMIT = {
-    "slurm": "sbatch -w {node} job",
-    "torque": "qsub -l nodes={node} job",
-    "htcondor": """condor_submit executable=job 'requirements=Machine=="{node}.internal"' -queue 1 </dev/null""",
-}
-ANYWHERE = {"slurm": "sbatch job", "torque": "qsub job", "htcondor": "condor_submit executable=job -queue 1 </dev/null"}
-SERVER = {"slurm": "slurmctld", "torque": "pbs_server", "htcondor": "condor"}
-# A file system under the real guard, which a test can fail at will, and software that only workers have.
-RECIPE = """
-from batchyard import File, recipe
-from batchyard.recipes.mounts import Guarded, guarded
-
-@recipe("extras")
-def extras(node, settings):
-    yield from guarded("/required", Guarded(), "! ls /run/broken", source="none", kind="tmpfs")
-    yield File("/etc/profile.d/batchyard-90-test.sh", "export FROM_THE_WORKER='a b'\\n")
-"""
-
-
-class Site:
-    def __init__(self, yard, system):
-        self.yard, self.system = yard, system
-        self.attributes = torque_attributes() if system == "torque" else {}
-        yard.write("recipes/extras.py", RECIPE)
-        yard.write("roles/extras.yaml", "recipes: [extras]")
-
-    def declare(self, count=2, roles=None):
-        server, worker = roles or ROLES[self.system]
-        image = "debian-13" if self.system == "htcondor" else "debian-12"
-        self.yard.declare(
-            f'Pool("head", roles=["{server}"], image="{image}")',
-            f'Pool("worker", roles=["{worker}", "extras"], count={count}, image="{image}")',
-            users={"alice": {}},
-            **self.attributes,
-        )
-
-    def connect(self):
-        self.live = LiveCluster(read_inventory(self.yard.folder / self.yard.inventory))
-        self.batch = self.live.batch()
-
-    def start(self, node, name):
-        """A job of alice's that notes each start and its end, and waits to be released."""
-        script = f"""#!/bin/sh
-echo "start $FROM_THE_WORKER" >>/home/alice/{name}.notes
-until [ -e /home/alice/{name}.release ]; do sleep 0.2; done
-echo end >>/home/alice/{name}.notes
-"""
-        before = {job.id for job in self.batch.jobs()}
-        command = SUBMIT[self.system].format(node=node) if node else ANYWHERE[self.system]
-        submit = f"mkdir {name} && cd {name} && cat >job && chmod +x job && {command}"
-        self.yard.on("head-1", submit, user="alice", stdin=script)
-        (job,) = {job.id for job in self.batch.jobs()} - before
-        return job
-
-    def notes(self, name):
-        return [row.strip() for row in self.head(f"cat /home/alice/{name}.notes").splitlines()]
-
-    def head(self, command):
-        return self.live.link("head-1").run(command).text
-
-    def finish(self, name):
-        self.head(f"touch /home/alice/{name}.release")
-        eventually(lambda: "end" in self.notes(name), 200)
-
-    def job(self, job):
-        return next((found for found in self.batch.jobs() if found.id == job), None)
-
-    def states(self):
-        return {node: worker.state for node, worker in self.batch.workers().items()}
-
-    def settles(self):
-        eventually(lambda: not self.batch.jobs() and set(self.states().values()) == {"idle"})
-
-    def passes_over(self, job):
-        """A job that was submitted later has run elsewhere, so the scheduler has seen this one and left it."""
-        name = f"after{len(self.head('ls /home/alice').split())}"
-        self.start("worker-2", name)
-        self.finish(name)
-        return self.job(job).state == "queued"
+from yard import eventually
 
 
 @pytest.fixture(scope="module", params=["slurm", "torque", pytest.param("htcondor", marks=pytest.mark.long)])
 def site(request, tmp_path_factory):
-    with Yard(tmp_path_factory.mktemp(request.param)) as yard, pytest.MonkeyPatch.context() as patch:
-        patch.setenv("BATCHYARD_HOME", str(yard.home))
-        site = Site(yard, request.param)
-        site.declare()
-        assert sorted(yard.json("up")["proven"]) == ["worker-1", "worker-2"]
-        site.connect()
+    with batch_site(tmp_path_factory.mktemp(request.param), request.param) as site:
+        assert sorted(site.proven) == ["worker-1", "worker-2"]
         yield site
-        site.live.close()
 
 
 def test_a_new_cluster_is_idle_and_as_declared(site):

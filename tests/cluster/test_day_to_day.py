@@ -294,7 +294,7 @@ def test_a_partition_with_jobs_is_not_renamed(cluster):
 @pytest.mark.long
 def test_slurm_learns_a_new_size_once_the_machine_has_it(cluster):
     cluster.declare(HEAD, WORKERS.replace("count=2", "count=2, cpus=2"), users=USERS)
-    assert "the new size applies when" in cluster.batchyard("plan").stderr
+    assert "An upgrade is pending: a new size" in cluster.batchyard("plan").stderr
     cluster.batchyard("down", "-y")
     cluster.batchyard("up")
     assert cluster.on("head-1", "sinfo -h -o '%D %c'") == "2 2"

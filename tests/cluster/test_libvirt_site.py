@@ -11,7 +11,7 @@ import sys
 
 import pytest
 
-from batchyard.images.bakery import Bakery, Order
+from batchyard.images.bakery import Bakery, Order, files_of
 from batchyard.model.site import Site
 from batchyard.model.system import SYSTEMS
 from batchyard.progress import Progress
@@ -52,7 +52,7 @@ def hypervisor(yard, tmp_path, monkeypatch):
     supervisor = max(int(row.split()[0]) for row in far.lab_processes() if "supervisor.py" in row)
     # In the lab's PID namespace too, so that it ends with the lab.
     inside = [*ROOT, "nsenter", "-t", str(supervisor), "-n", "-m", "-p"]
-    base = lab.unpack(Bakery(lab, Progress()).image(Order(SYSTEMS["debian-12"]), None).layers)
+    base = lab.unpack(files_of(Bakery(lab, Progress()).image(Order(SYSTEMS["debian-12"]), None)).layers)
     subprocess.run([*inside, "sh", "-ec", START_DAEMONS, "-", f"/run/lab/{base}", config, lab.sockets], check=True)
 
     client = far.write(

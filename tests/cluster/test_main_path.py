@@ -53,7 +53,7 @@ def test_one_command_builds_a_proven_cluster(lab, before):
     assert sorted(lab.virsh("list", "--name").stdout.split()) == [f"sclab-{node}" for node in NODES]
     assert lab.nodes("batch") == {"head-1": None, "worker-1": "idle", "worker-2": "idle"}
     assert (
-        len(re.findall(r"UserId=batchyard.*COMPLETED", lab.on("head-1", "cat /srv/data/slurm/finished-jobs.log"))) == 2
+        len(re.findall(r"UserId=batchyard.*COMPLETED", lab.on("head-1", "cat /srv/state/slurm/finished-jobs.log"))) == 2
     )
     assert host_state() == before
 
@@ -155,6 +155,19 @@ def test_up_restores_a_deleted_and_a_stopped_worker(lab):
     assert lab.nodes("address") == addresses
 
 
+def test_rebuild_replaces_a_dead_worker_and_the_head_under_a_running_job(lab):
+    script = "#!/bin/sh\necho before; until [ -e go ]; do sleep 1; done; echo after"
+    job = lab.on("head-1", "sbatch --parsable -w worker-1 -o long.out", user="alice", stdin=script)
+    eventually(lambda: lab.on("head-1", "cat /home/alice/long.out", status=None))
+    graphs = lab.on("head-1", "stat -c %W /srv/data/ganglia/sclab/worker-1/load_one.rrd")
+    lab.virsh("destroy", "sclab-worker-2")
+    assert lab.json("rebuild", "-y", "worker-2", "head-1")["proven"] == ["worker-2"]
+    lab.on("head-1", "touch go", user="alice")
+    eventually(lambda: f"JobId={job} " in lab.on("head-1", "grep COMPLETED /srv/state/slurm/finished-jobs.log"), 120)
+    assert lab.on("head-1", "cat /home/alice/long.out") == "before\nafter"
+    assert lab.on("head-1", "stat -c %W /srv/data/ganglia/sclab/worker-1/load_one.rrd") == graphs
+
+
 def test_down_leaves_only_the_data_even_after_a_vm_was_deleted_by_hand(lab, before):
     sockets = lab.sockets
     lab.virsh("destroy", "sclab-worker-1")
@@ -164,7 +177,8 @@ def test_down_leaves_only_the_data_even_after_a_vm_was_deleted_by_hand(lab, befo
     assert lab.lab_processes() == []
     assert not sockets.exists()
     assert host_state() == before
-    assert [file.name for file in (lab.home / "lab/storage").iterdir()] == ["sclab-head-1.volume.data.qcow2"]
+    left = {file.name for file in (lab.home / "lab/storage").iterdir()}
+    assert left == {f"sclab-head-1.volume.{name}.qcow2" for name in ("data", "state")}
     assert set(lab.nodes("machine").values()) == {"absent"}
 
 

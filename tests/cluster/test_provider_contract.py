@@ -4,7 +4,7 @@ import uuid
 
 import pytest
 
-from batchyard.images.bakery import Bakery, Order
+from batchyard.images.bakery import Bakery, Order, files_of
 from batchyard.model.errors import InputError
 from batchyard.model.schema import GIB
 from batchyard.model.site import Site
@@ -35,7 +35,9 @@ class Bench:
 
     def create(self):
         order = Order(SYSTEMS["debian-12"], label="the base")
-        image = Bakery(self.lab, Progress()).image(order, self.shape.disk if self.provider.needs_disk else None)
+        image = files_of(
+            Bakery(self.lab, Progress()).image(order, self.shape.disk if self.provider.needs_disk else None)
+        )
         self.provider.check([self.shape], [])
         self.provider.open(Progress())
         self.provider.claim(self.provider.observe().record or self.record, [self.shape])

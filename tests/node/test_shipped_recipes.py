@@ -50,7 +50,7 @@ def test_users_are_the_same_everywhere(node):
 
 
 def test_users_cannot_read_secrets(node):
-    for path in ("/etc/munge/munge.key", "/var/lib/batchyard/manifest", "/srv/data/batchyard/ledger"):
+    for path in ("/etc/munge/munge.key", "/var/lib/batchyard/manifest", "/srv/state/batchyard/ledger"):
         assert node.run("runuser -u alice -- cat %s", path).failed
 
 

@@ -89,7 +89,7 @@ def test_the_head_is_the_batch_server_wherever_it_stands():
     blueprint = resolve(Cluster(name="c", site="lab", pools=pools))
     assert blueprint.head == "boss-1"
     assert {name: list(profile.volumes) for name, profile in blueprint.slots.items() if profile.volumes} == {
-        "boss-1": ["data"]
+        "boss-1": ["data", "state"]
     }
 
 

@@ -8,7 +8,8 @@ import pytest
 
 from batchyard import Build, Command, File, InputError, Package, Service
 from batchyard.converge.derive import Identity, derive
-from batchyard.lifecycle.decide import decide, order_of
+from batchyard.lifecycle.decide import decide
+from batchyard.lifecycle.images import order_of
 from batchyard.lifecycle.live import LiveCluster
 from batchyard.project.files import read_inventory, shipped
 from batchyard.ssh.keys import KeyPair
@@ -96,6 +97,8 @@ def test_each_role_renders_with_checks_or_says_that_its_software_is_not_there(re
         "sources",
         "volumes",
         "time",
+        "backup",
+        "watch",
         "users",
         "names.server",
         "slurm.client",

@@ -3,7 +3,8 @@
 import pytest
 
 from batchyard import File, Package, Service
-from batchyard.lifecycle.decide import decide, order_of
+from batchyard.lifecycle.decide import decide
+from batchyard.lifecycle.images import order_of
 from batchyard.lifecycle.live import LiveCluster
 from batchyard.model.wanted import Need
 from batchyard.project.files import read_inventory
@@ -67,7 +68,7 @@ def test_a_new_worker_changes_only_the_heads_lists_of_members(live):
     small, large = live(), live(HEAD, WORKERS.replace("count=2", "count=300"))
     assert files(small, "worker-1") == files(large, "worker-1")
     differing = {path for path, text in files(large, "head-1").items() if files(small, "head-1")[path] != text}
-    assert differing == {"/etc/batchyard/members", "/etc/exports.d/batchyard.exports"}
+    assert differing == {"/etc/batchyard/members", "/etc/ganglia/members", "/etc/exports.d/batchyard.exports"}
     assert {large.wanted("head-1").resources[f"file {path}"].phase for path in differing} == {"join"}
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from batchyard.batch.protocol import Job, Worker
+from batchyard.batch.protocol import Demand, Job, Worker
 from batchyard.batch.slurm import expand_hosts, parse_jobs, parse_workers
 from batchyard.model.errors import BatchyardError
 
@@ -13,13 +13,15 @@ from batchyard.model.errors import BatchyardError
         ("mixed|1/1/0/2|none", Worker("busy", True)),
         ("allocated+|2/0/0/2|none", Worker("busy", True)),
         ("completing|0/1/0/1|none", Worker("busy", True)),
-        ("idle*|0/1/0/1|none", Worker("down", False, "it does not answer the server")),
-        ("allocated*|1/0/0/1|none", Worker("down", True, "it does not answer the server")),
+        ("idle*|0/1/0/1|none", Worker("down", False, "it does not answer the server", silent=True)),
+        ("allocated*|1/0/0/1|none", Worker("down", True, "it does not answer the server", silent=True)),
         ("unknown|0/1/0/1|none", Worker("down", False, "its state is unknown")),
-        ("down*|0/0/1/1|Not responding", Worker("down", False, "Not responding")),
+        ("down*|0/0/1/1|Not responding", Worker("down", False, "Not responding", silent=True)),
         ("inval|0/0/1/1|Low RealMemory", Worker("down", False, "Low RealMemory")),
         ("draining|1/0/0/1|a|b", Worker("draining", True, "a|b")),
-        ("drained*|0/0/1/1|batchyard: x", Worker("draining", False, "batchyard: x")),
+        ("drained*|0/0/1/1|batchyard: x", Worker("draining", False, "batchyard: x", silent=True)),
+        ("down|0/0/1/1|bad fan", Worker("draining", False, "bad fan")),
+        ("drained|0/0/1/1|Kill task failed", Worker("down", False, "batchyard: Slurm drained it: Kill task failed")),
     ],
 )
 def test_worker_states(row, worker):
@@ -34,10 +36,26 @@ def test_host_lists():
     assert expand_hosts("w-[1-3,10],gpu-1,n[08-10]") == ("w-1", "w-2", "w-3", "w-10", "gpu-1", "n08", "n09", "n10")
 
 
+@pytest.mark.parametrize(
+    ("row", "demand"),
+    [
+        ("PartitionConfig|9|1|4|2G|OK||(null)", Demand(cores=4, memory=2 << 30)),
+        ("ReqNodeNotAvail, May be reserved for other job|9|3-5|7|0|NO||(null)", Demand(3, 3, exclusive=True)),
+        ("Resources|9|1|1|0|OK||a&b|c*2", Demand(features=(frozenset("ab"), frozenset("c")))),
+        ("Priority|9|1|1|0|OK|w-2|(null)", Demand(features=(frozenset(["w-2"]),))),
+        ("JobHeldUser|0|1|1|0|OK||(null)", None),
+        ("Dependency|9|1|1|0|OK||(null)", None),
+        ("BeginTime|9|1|1|0|OK||(null)", None),
+        ("JobArrayTaskLimit|9|1|1|0|OK||(null)", None),
+    ],
+)
+def test_what_a_queued_job_asks_for(row, demand):
+    assert parse_jobs(f"7_1|alice|PENDING||1|{row}\n") == [Job("7_1", "alice", "queued", demand=demand)]
+
+
 def test_jobs():
-    assert parse_jobs("7|alice|PENDING|\n8|bob|SUSPENDED|w-[1-2]\n") == [
-        Job("7", "alice", "queued"),
-        Job("8", "bob", "running", ("w-1", "w-2")),
+    assert parse_jobs("8|bob|SUSPENDED|w-[1-2]|0|None|0|2|2|0|OK||(null)\n") == [
+        Job("8", "bob", "running", ("w-1", "w-2"), rerunnable=False, demand=Demand(nodes=2))
     ]
     with pytest.raises(BatchyardError, match="cannot read"):
         parse_jobs("slurm_load_jobs error\n")

@@ -1,24 +1,28 @@
 """HTCondor, through its commands on the head. Workers join by themselves, and each submit node has its own queue."""
 
 import json
+import re
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from batchyard.batch.protocol import OURS, Job, Submission, Worker, WorkerState, in_lots, is_enabled
+from batchyard.batch.protocol import SILENT, Demand, Job, Submission, Worker, WorkerState, in_lots, is_enabled
 from batchyard.model.errors import BatchyardError, last_lines
+from batchyard.model.schema import MIB
 from batchyard.recipes.htcondor import DOMAIN
 from batchyard.ssh.link import Link, line
-from batchyard.tasks import polls
+from batchyard.tasks import each, polls
 
 _SILENT_SECONDS = 70  # three of a worker's reports
 _SETTLE_SECONDS = 60
 _QUEUED, _ON_A_WORKER = (1, 5), (2, 6, 7)  # idle, held; running, sending output, suspended
+_HELD, _ON_THE_SUBMIT_NODE = 5, (7, 9, 12)  # the universes scheduler, grid and local
 _SLOTS = (
     "condor_status -json -attributes Machine,SlotType,Draining,DrainReason,Unfit,LastHeardFrom,ClientMachine,Activity"
 )
 # The head's own queue is asked directly, since the collector learns of it only some time after it starts.
-_JOBS = """ask() { condor_q -allusers -json -attributes GlobalJobId,Owner,JobStatus,RemoteHost "$@"; }
+_JOBS = """fields=GlobalJobId,Owner,JobStatus,RemoteHost,JobUniverse,Requirements,RequestCpus,RequestMemory,RequestGPUs
+ask() { condor_q -allusers -json -attributes $fields "$@"; }
 head=$(condor_config_val FULL_HOSTNAME)
 ask
 others=$(condor_status -schedd -constraint "Machine != \\"$head\\"" -af Name)
@@ -47,13 +51,25 @@ def _node(name: str) -> str:
     return name.rpartition("@")[2].partition(".")[0]
 
 
+def _demand(ad: Ad) -> Demand | None:
+    """Of its requirements, only a pool or a machine by name is read. A formula counts as the least request."""
+    if ad["JobStatus"] == _HELD or ad.get("JobUniverse") in _ON_THE_SUBMIT_NODE or ad.get("RequestGPUs"):
+        return None
+    cores, memory = (value if isinstance(value := ad.get(key), int) else 1 for key in ("RequestCpus", "RequestMemory"))
+    named = re.findall(r'\b(?:Pool|Machine) *(?:==|=\?=|is) *"([\w-]+)', str(ad.get("Requirements")), re.IGNORECASE)
+    features = tuple(frozenset([name.lower()]) for name in named) or (frozenset(),)
+    return Demand(cores=cores, memory=memory * MIB, holds_memory=True, features=features)
+
+
 def parse_jobs(text: str, head: str) -> list[Job]:
     """A job's id is its number and its submit node, as in `12.0@head-1`."""
     jobs = []
     for ad in _ads(text, "condor_q"):
         host, number, _ = ad["GlobalJobId"].split("#")
         queue = _node(host)
-        job = Job(f"{number}@{queue}", ad["Owner"], "queued", queued_on="" if queue == head else queue)
+        job = Job(
+            f"{number}@{queue}", ad["Owner"], "queued", queued_on="" if queue == head else queue, demand=_demand(ad)
+        )
         if ad["JobStatus"] in _QUEUED:
             jobs.append(job)
         elif "RemoteHost" in ad or ad["JobStatus"] in _ON_A_WORKER:  # one that was removed may still be ending
@@ -71,7 +87,7 @@ def parse_workers(text: str, now: int, jobs: Sequence[Job], head: str) -> dict[s
         for ad in slots
         if ad.get("Activity") != "Idle" and _node(ad.get("ClientMachine", head)) != head
     }
-    workers = dict.fromkeys(occupied, Worker("down", has_jobs=True, reason="it does not answer the server"))
+    workers = dict.fromkeys(occupied, Worker("down", has_jobs=True, reason=SILENT, silent=True))
     for ad in slots:
         if ad.get("SlotType") == "Dynamic":
             continue
@@ -79,12 +95,12 @@ def parse_workers(text: str, now: int, jobs: Sequence[Job], head: str) -> dict[s
         state: WorkerState = "busy" if has_jobs else "idle"
         reason = ""
         if now - ad["LastHeardFrom"] > _SILENT_SECONDS:
-            state, reason = "down", "it does not answer the server"
+            state, reason = "down", SILENT
         elif ad.get("Draining"):
             state, reason = "draining", ad.get("DrainReason", "it is draining")
         elif ad.get("Unfit") != "":
             state, reason = "down", ad.get("Unfit", "it has not checked its file systems yet")
-        workers[_node(ad["Machine"])] = Worker(state, has_jobs, reason)
+        workers[_node(ad["Machine"])] = Worker(state, has_jobs, reason, silent=reason == SILENT)
     return workers
 
 
@@ -99,8 +115,8 @@ class HTCondor:
         now, _, slots = self._head.script(f"date +%s\n{_SLOTS}", "list HTCondor's machines").partition("\n")
         return parse_workers(slots, int(now), jobs, self._head.name)
 
-    def workers(self) -> dict[str, Worker]:
-        return self._view(self.jobs())
+    def workers(self, jobs: Sequence[Job] | None = None) -> dict[str, Worker]:
+        return self._view(self.jobs() if jobs is None else jobs)
 
     def jobs(self) -> list[Job]:
         return parse_jobs(self._head.script(_JOBS, "list HTCondor's jobs"), self._head.name)
@@ -175,20 +191,22 @@ class HTCondor:
                 f"{line('printf', '%s', query)} | condor_advertise INVALIDATE_STARTD_ADS -", "forget workers"
             )
 
-    def write_off(self, nodes: Collection[str], reason: str) -> None:
+    def admit(self, workers: Collection[Link]) -> None:
+        """A drain ends with its machine, so a new one keeps users' jobs away by itself."""
+        each(workers, lambda worker: worker.script("touch /var/lib/condor/admitted", "admit users' jobs"), 64)
+
+    def write_off(self, nodes: Collection[str], reason: str, lost: Sequence[Job]) -> None:
         """HTCondor keeps no list of workers, so these are forgotten. The end of a job's shadow is what queues it.
 
         Another submit node does that for its own jobs, once their worker is back or their lease has ended.
         """
         self._forget(nodes)
-        gone = set(nodes)
-        lost = [job.id.partition("@") for job in self.jobs() if gone.intersection(job.nodes)] if gone else []
-        for lot in in_lots([number.replace(".", "[.]") for number, _, queue in lost if queue == self._head.name]):
+        for lot in in_lots([job.id.partition("@")[0].replace(".", "[.]") for job in lost if not job.queued_on]):
             kill = line("pkill", "-KILL", "-f", f"^condor_shadow (-f )?({'|'.join(lot)}) ")
             self._head.script(f"{kill} || [ $? = 1 ]", "queue lost jobs again")
 
     def leave(self, nodes: Collection[str]) -> None:
-        self.write_off(nodes, f"{OURS}removed")
+        self._forget(nodes)
 
     def rejoin(self, workers: Collection[Link]) -> None:
         """A worker's own report has its size."""

@@ -1,6 +1,6 @@
 """What the lifecycle asks of a batch system. Every call takes many nodes or jobs, and costs one round trip."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
@@ -12,6 +12,7 @@ WorkerState = Literal["idle", "busy", "draining", "down"]
 OURS = "batchyard: "
 # Starts the reason of a worker that keeps jobs away by itself, until its file systems are back. It counts as down.
 UNFIT = "unfit: "
+SILENT = "it does not answer the server"
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,33 @@ class Worker:
     state: WorkerState  # "draining" lasts until `resume`, also when the last job has ended
     has_jobs: bool = False
     reason: str = ""
+    silent: bool = False  # it does not answer the server, which a drain does not hide
+
+    @property
+    def held_back(self) -> bool:
+        """By an administrator."""
+        return self.state == "draining" and not self.reason.startswith(OURS)
+
+    @property
+    def is_unfit(self) -> bool:
+        return self.reason.startswith(UNFIT)
+
+    @property
+    def awaits_us(self) -> bool:
+        """It takes jobs again once batchyard resumes it."""
+        return self.reason.startswith(OURS)
+
+
+@dataclass(frozen=True)
+class Demand:
+    """What a job asks for: some nodes, and of each of them the rest."""
+
+    nodes: int = 1
+    cores: int = 1
+    memory: int = 0
+    holds_memory: bool = False  # else the node must have that much, but the scheduler may give it to other jobs too
+    exclusive: bool = False
+    features: tuple[frozenset[str], ...] = (frozenset(),)  # all of one of these sets; a node's name counts as one
 
 
 @dataclass(frozen=True)
@@ -28,6 +56,8 @@ class Job:
     state: Literal["queued", "running"]
     nodes: tuple[str, ...] = ()
     queued_on: str = ""  # the node that keeps its queue, if that is not the head
+    rerunnable: bool = True
+    demand: Demand | None = None  # None for a queued job that no new worker would help, such as a held one
 
 
 @dataclass(frozen=True)
@@ -38,11 +68,17 @@ class Submission:
     node: str
     script: str
     log: str
+    first: bool = False  # to go before the jobs that are queued already
 
     def piped_into(self, *command: str) -> str:
         """Shell that gives the script to a command of the user's."""
         user = line("setpriv", "--reuid", self.user, "--regid", self.user, "--clear-groups", "--reset-env")
         return f"{line('printf', '%s', self.script)} | {user} {line(*command)}"
+
+
+def jobs_on(nodes: Collection[str], jobs: Iterable[Job]) -> list[Job]:
+    among = set(nodes)
+    return [job for job in jobs if job.state == "running" and not among.isdisjoint(job.nodes)]
 
 
 def in_lots(names: Collection[str]) -> list[list[str]]:
@@ -61,7 +97,8 @@ class Batch(Protocol):
     def is_installed(self) -> bool:
         """Whether the head has been set up as this system's server."""
 
-    def workers(self) -> dict[str, Worker]: ...
+    def workers(self, jobs: Sequence[Job] | None = None) -> dict[str, Worker]:
+        """A caller that has just listed the jobs saves a query by passing them."""
 
     def jobs(self) -> list[Job]:
         """All that have not ended."""
@@ -78,8 +115,11 @@ class Batch(Protocol):
 
     def resume(self, nodes: Collection[str]) -> None: ...
 
-    def write_off(self, nodes: Collection[str], reason: str) -> None:
-        """The machines are gone: queue their jobs again."""
+    def admit(self, workers: Collection[Link]) -> None:
+        """Open new machines, now proven, to users' jobs."""
+
+    def write_off(self, nodes: Collection[str], reason: str, lost: Sequence[Job]) -> None:
+        """The machines are gone: drain them, queue their jobs again, and end those that forbid it."""
 
     def leave(self, nodes: Collection[str]) -> None:
         """Forget workers that run no jobs any more."""

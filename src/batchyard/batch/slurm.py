@@ -2,15 +2,36 @@
 
 import re
 from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
 from functools import cache
-from typing import Literal
 
-from batchyard.batch.protocol import OURS, UNFIT, Job, Submission, Worker, WorkerState, in_lots, is_enabled
+from batchyard.batch.protocol import (
+    OURS,
+    SILENT,
+    UNFIT,
+    Demand,
+    Job,
+    Submission,
+    Worker,
+    WorkerState,
+    in_lots,
+    is_enabled,
+)
 from batchyard.model.errors import BatchyardError, last_lines
 from batchyard.ssh.link import Link, line
 from batchyard.tasks import each
 
 _WAITING = ("PENDING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED", "RESV_DEL_HOLD", "SPECIAL_EXIT")
+# Why a job waits, when more workers could help. A requeued one has no reason yet.
+_FOR_WORKERS = re.compile(r"None|Resources|Priority|ReqNodeNotAvail.*|Node.*|PartitionConfig|PartitionNodeLimit")
+_DOWN_BY_SLURM = ("none", "Not responding", "Node unexpectedly rebooted", OURS, UNFIT)
+# Slurm drains a node for these by itself, and would wait for a person.
+_FAULTS = ("SlurmdSpoolDir is full", "Kill task failed", "Batch job complete failure", "Prolog error", "Epilog error")
+_JOB_FIELDS = (
+    *("JobArrayID", "UserName", "State", "NodeList", "Requeue", "Reason", "PriorityLong", "NumNodes", "NumCPUs"),
+    *("MinMemory", "OverSubscribe", "ReqNodes", "Feature"),
+)
+_TOP_PRIORITY = 2**32 - 3
 
 
 def parse_workers(text: str, occupied: Callable[[], Collection[str]]) -> dict[str, Worker]:
@@ -25,14 +46,18 @@ def parse_workers(text: str, occupied: Callable[[], Collection[str]]) -> dict[st
             # Its job may be suspended or ending. But after a reconfigure, Slurm 22.05 also keeps these states for ever.
             has_jobs = name in occupied()
         state: WorkerState = "down"
-        if word in ("drained", "draining", "fail", "failing", "maint", "reserved"):
+        if reason.lower().startswith(tuple(map(str.lower, _FAULTS))):
+            reason = f"{OURS}Slurm drained it: {reason}"
+        elif word in ("drained", "draining", "fail", "failing", "maint", "reserved"):
             state = "down" if reason.startswith(UNFIT) else "draining"
             reason = f"it is {word}" if reason == "none" else reason
+        elif word == "down" and not reason.startswith(_DOWN_BY_SLURM):
+            state = "draining"  # an administrator set it down
         elif "*" not in flags and word in ("idle", "planned", "allocated", "mixed", "completing"):
             state = "busy" if has_jobs else "idle"
         elif reason == "none":
-            reason = "it does not answer the server" if "*" in flags else f"its state is {word}"
-        workers[name] = Worker(state, has_jobs, "" if reason == "none" else reason)
+            reason = SILENT if "*" in flags else f"its state is {word}"
+        workers[name] = Worker(state, has_jobs, "" if reason == "none" else reason, silent="*" in flags)
     return workers
 
 
@@ -48,14 +73,32 @@ def expand_hosts(text: str) -> tuple[str, ...]:
     return tuple(names)
 
 
+def _demand(nodes: str, cores: str, memory: str, sharing: str, hosts: str, constraint: str) -> Demand:
+    """For a job that names only its tasks, the number of nodes is Slurm's estimate."""
+    count = int(nodes.partition("-")[0]) or 1
+    size = float(memory.rstrip("KMGTP")) * 1024 ** "BKMGTP".index(memory[-1] if memory[-1].isalpha() else "M")
+    choices = (
+        [] if constraint == "(null)" else [re.findall(r"(?<![*\w])[\w.-]+", part) for part in constraint.split("|")]
+    )
+    named = expand_hosts(hosts)
+    features = [[host] for host in named] if len(named) >= count else choices or [[]]
+    return Demand(count, -(-int(cores) // count), int(size), False, sharing == "NO", tuple(map(frozenset, features)))
+
+
 def parse_jobs(text: str) -> list[Job]:
-    """From squeue's `%A|%u|%T|%N`."""
-    jobs = []
+    """From squeue's `_JOB_FIELDS`. Only the last of them can hold a bar."""
+    jobs, demand = [], cache(_demand)
     for row in text.splitlines():
-        if not (found := re.fullmatch(r"(\d+)\|([^|]+)\|(\w+)\|(.*)", row)):
-            raise BatchyardError(f"cannot read this line of squeue: {row!r:.100}")
-        state: Literal["queued", "running"] = "queued" if found[3] in _WAITING else "running"
-        jobs.append(Job(found[1], found[2], state, expand_hosts(found[4])))
+        try:
+            name, user, state, nodes, requeue, reason, priority, *asked = row.split("|", len(_JOB_FIELDS) - 1)
+            wants = demand(*asked)
+        except (ValueError, TypeError, IndexError):
+            raise BatchyardError(f"cannot read this line of squeue: {row!r:.100}") from None
+        if state in _WAITING:
+            helped = priority != "0" and _FOR_WORKERS.fullmatch(reason)
+            jobs.append(Job(name, user, "queued", rerunnable=requeue == "1", demand=wants if helped else None))
+        else:
+            jobs.append(Job(name, user, "running", expand_hosts(nodes), rerunnable=requeue == "1", demand=wants))
     return jobs
 
 
@@ -66,26 +109,29 @@ class Slurm:
     def is_installed(self) -> bool:
         return is_enabled(self._head, "slurmctld")
 
-    def workers(self) -> dict[str, Worker]:
+    def workers(self, jobs: Sequence[Job] | None = None) -> dict[str, Worker]:
         text = self._head.script("sinfo --noheader --all --Node -o '%N|%T|%C|%E'", "list Slurm's nodes")
-        return parse_workers(text, cache(lambda: {node for job in self.jobs() for node in job.nodes}))
+        return parse_workers(
+            text, cache(lambda: {n for job in (self.jobs() if jobs is None else jobs) for n in job.nodes})
+        )
 
     def jobs(self) -> list[Job]:
-        query = "squeue --noheader --all -o '%A|%u|%T|%N'"
+        query = line("squeue", "--noheader", "--all", "--array", "-O", ":|,".join(_JOB_FIELDS) + ":")
         return parse_jobs(self._head.script(query, "list Slurm's jobs"))
 
     def submit(self, submissions: Sequence[Submission]) -> list[str]:
-        calls = [
-            job.piped_into(
-                "sbatch", "--parsable", "--no-requeue", "-t1", "-D/", "-Jbatchyard", "-w", job.node, "-o", job.log
-            )
-            for job in submissions
-        ]
-        return [row.partition(";")[0] for row in self._head.script("\n".join(calls), "submit a job").split()]
+        calls = []
+        for job in submissions:
+            options = ("--parsable", "--no-requeue", "-t1", "-D/", "-Jbatchyard", "-w", job.node, "-o", job.log)
+            calls += [f"job=$({job.piped_into('sbatch', *options)})", 'echo "${job%;*}"']
+            # Only root may raise a priority. The job may have started already.
+            calls += [f'scontrol update JobId="${{job%;*}}" Priority={_TOP_PRIORITY} || :'] if job.first else []
+        return self._head.script("\n".join(calls), "submit a job").split()
 
     def _for_all(self, template: str, names: Collection[str], doing: str, *words: str) -> None:
         if lists := [",".join(lot) for lot in in_lots(names)]:
-            self._head.script("\n".join(line(*template.format(some).split(), *words) for some in lists), doing)
+            calls = [line(*call.format(some).split(), *words) for some in lists for call in template.splitlines()]
+            self._head.script("\n".join(calls), doing)
 
     def cancel(self, jobs: Collection[str]) -> None:
         self._for_all("scancel --quiet {}", jobs, "cancel jobs")
@@ -99,11 +145,19 @@ class Slurm:
     def resume(self, nodes: Collection[str]) -> None:
         self._for_all("scontrol update NodeName={} State=RESUME", nodes, "resume workers")
 
-    def write_off(self, nodes: Collection[str], reason: str) -> None:
-        self._for_all("scontrol update NodeName={} State=DOWN", nodes, "mark workers as down", f"Reason={reason}")
+    def admit(self, workers: Collection[Link]) -> None:
+        """A drain outlasts the machine, so `resume` does this."""
+
+    def write_off(self, nodes: Collection[str], reason: str, lost: Sequence[Job]) -> None:
+        both = "scontrol update NodeName={} State=DRAIN", "scontrol update NodeName={} State=DOWN"
+        self._for_all("\n".join(both), nodes, "mark workers as down", f"Reason={reason}")
+        # Slurm would hold them back for two minutes, for the sake of nodes that have seen the old run.
+        again = [job.id for job in lost if job.rerunnable and set(job.nodes) <= set(nodes)]
+        with suppress(BatchyardError):
+            self._for_all("scontrol update JobId={} StartTime=now", again, "start lost jobs again")
 
     def leave(self, nodes: Collection[str]) -> None:
-        self.write_off(nodes, f"{OURS}removed")  # Slurm deletes no node that it calls allocated
+        self.write_off(nodes, f"{OURS}removed", [])  # Slurm deletes no node that it calls allocated
         self._for_all("scontrol delete NodeName={}", nodes, "remove workers from Slurm")
 
     def rejoin(self, workers: Collection[Link]) -> None:

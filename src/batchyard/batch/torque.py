@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Sequence
 from xml.etree import ElementTree
 
-from batchyard.batch.protocol import OURS, Job, Submission, Worker, WorkerState, in_lots, is_enabled
+from batchyard.batch.protocol import OURS, SILENT, Demand, Job, Submission, Worker, WorkerState, in_lots, is_enabled
 from batchyard.model.errors import BatchyardError, last_lines
 from batchyard.ssh.link import Link, line
 
@@ -30,16 +30,29 @@ def parse_workers(text: str) -> dict[str, Worker]:
     for node in _elements(text, "Node", "pbsnodes"):
         flags, has_jobs = set(node.findtext("state", "").split(",")), bool(node.findtext("jobs"))
         state: WorkerState = "busy" if has_jobs else "idle"
-        reason = ""
+        said = re.search(r"message=ERROR:? (.*?)(,\w+=|$)", node.findtext("status", ""), re.DOTALL)
+        reason, silent = "", not said and not flags.isdisjoint({"down", "state-unknown"})
         if "MOM-list-not-sent" in flags:  # a new node is offline by itself, for up to 20 s
             state, reason = "down", "it has not joined yet"
         elif "offline" in flags:
             state, reason = "draining", node.findtext("note") or "it is offline"
         elif not flags <= {"free", "job-exclusive", "job-sharing", "busy", "reserve"}:
-            said = re.search(r"message=ERROR:? (.*?)(,\w+=|$)", node.findtext("status", ""), re.DOTALL)
-            state, reason = "down", said[1].strip() if said else "it does not answer the server"
-        workers[node.findtext("name", "")] = Worker(state, has_jobs, reason)
+            state, reason = "down", said[1].strip() if said else SILENT
+        workers[node.findtext("name", "")] = Worker(state, has_jobs, reason, silent)
     return workers
+
+
+def _demand(nodes: str, memory: str) -> Demand:
+    """From a job's resources, as `2:ppn=4:fast+worker-7` and `2gb`. Unlike parts all count as the largest."""
+    count, cores, features = 0, 1, []
+    for part in nodes.partition("#")[0].split("+"):
+        words = part.split(":")
+        count += int(words.pop(0)) if words[0].isdigit() else 1
+        cores = max([cores, *map(int, re.findall(r"ppn=(\d+)", part))])
+        features.append(frozenset(word for word in words if not word.startswith("ppn=")))
+    size = re.fullmatch(r"(\d+)([kmgt]?)b?", memory.lower())
+    total = int(size[1]) * 1024 ** " kmgt".index(size[2] or " ") if size else 0
+    return Demand(count, cores, total // max(count, 1), features=tuple(features))
 
 
 def parse_jobs(text: str) -> list[Job]:
@@ -47,11 +60,14 @@ def parse_jobs(text: str) -> list[Job]:
     jobs = []
     for job in _elements(text, "Job", "qstat"):
         name, user = job.findtext("Job_Id", ""), job.findtext("Job_Owner", "").partition("@")[0]
+        demand = _demand(job.findtext("Resource_List/nodes") or "1", job.findtext("Resource_List/mem", ""))
+        again = job.findtext("Rerunable") != "False"
         if (state := job.findtext("job_state")) in _RUNNING:
             hosts = [slots.partition("/")[0].removesuffix(_BOARD) for slots in job.findtext("exec_host", "").split("+")]
-            jobs.append(Job(name, user, "running", tuple(dict.fromkeys(filter(None, hosts)))))
+            jobs.append(Job(name, user, "running", tuple(dict.fromkeys(filter(None, hosts))), "", again, demand))
         elif state != "C":
-            jobs.append(Job(name, user, "queued"))
+            helped = state == "Q" and not re.search("limit|not started", job.findtext("comment", ""))
+            jobs.append(Job(name, user, "queued", rerunnable=again, demand=demand if helped else None))
     return jobs
 
 
@@ -63,7 +79,7 @@ class Torque:
     def is_installed(self) -> bool:
         return is_enabled(self._head, "pbs_server")
 
-    def workers(self) -> dict[str, Worker]:
+    def workers(self, jobs: Sequence[Job] | None = None) -> dict[str, Worker]:
         reply = self._head.run("pbsnodes -x")
         if reply.status and not re.search(b"node list is empty|No nodes found", reply.err):
             said = last_lines(reply.err.decode(errors="replace"), 2)
@@ -109,16 +125,21 @@ class Torque:
     def resume(self, nodes: Collection[str]) -> None:
         self._for_all(self._names(nodes), "resume workers", "pbsnodes", "-c", "-N", "")
 
-    def write_off(self, nodes: Collection[str], reason: str) -> None:
+    def admit(self, workers: Collection[Link]) -> None:
+        """A drain outlasts the machine, so `resume` does this."""
+
+    def write_off(self, nodes: Collection[str], reason: str, lost: Sequence[Job]) -> None:
         self.drain(nodes, reason)
-        gone = set(nodes)
-        lost = [job.id for job in self.jobs() if gone.intersection(job.nodes)] if gone else []
         if lost:  # side by side, as the server tries to reach the worker for each
-            call = line("printf", "%s\\n", *lost) + " | " + line("xargs", "-P16", "-n1", "sh", "-c", _RERUN)
+            call = (
+                line("printf", "%s\\n", *(job.id for job in lost))
+                + " | "
+                + line("xargs", "-P16", "-n1", "sh", "-c", _RERUN)
+            )
             self._head.script(call, "queue lost jobs again", seconds=120 + 5 * len(lost))
 
     def leave(self, nodes: Collection[str]) -> None:
-        self.write_off(nodes, f"{OURS}removed")  # deleting a node that is not offline may hang
+        self.drain(nodes, f"{OURS}removed")  # deleting a node that is not offline may hang
         if nodes:
             calls = [line("qmgr", "-c", f"delete node {','.join(lot)}") for lot in in_lots(nodes)]
             self._head.script("\n".join(calls), "remove workers from Torque", seconds=120 + 10 * len(nodes))

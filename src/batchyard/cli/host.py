@@ -61,7 +61,7 @@ def doctor(
     fix: Annotated[bool, typer.Option("--fix", help="Install what is lacking, with sudo and apt.")] = False,
     purposes: Annotated[
         list[str] | None,
-        typer.Option("--for", help="Only for: ssh, containers, libvirt, lab or tests. The default is all but tests."),
+        typer.Option("--for", help="Only for: ssh, containers, libvirt, lab, backup or tests. Default: all but tests."),
     ] = None,
     json: Json = False,
 ) -> None:

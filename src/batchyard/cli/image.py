@@ -39,10 +39,9 @@ def list_images(inventory: Inventory = None, json: Json = False) -> None:
 def build(inventory: Inventory = None, json: Json = False) -> None:
     """Bake the images that the inventory needs, and make no machine."""
     with cluster(inventory) as live:
-        from batchyard.lifecycle import machines
+        from batchyard.lifecycle import images
 
-        images = machines.bake(live, live.members)
-    pools = {live.topology.nodes[node].pool: image.key for node, image in images.items()}
+        pools = {label: settled.current.key for label, settled in images.settle(live, live.members).items()}
     if json:
         write_json({"images": [{"pool": pool, "key": key} for pool, key in pools.items()]})
     else:

@@ -4,6 +4,7 @@ import os
 import shlex
 import sys
 from dataclasses import asdict
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -23,8 +24,45 @@ def _shell_command(words: list[str]) -> str:
     return words[0] if len(words) == 1 else shlex.join(words)
 
 
-def status(inventory: Inventory = None, json: Json = False) -> None:
-    """Show each node's machine and batch state."""
+def _time(seconds: float | None) -> str | None:
+    from batchyard.model.schema import shown_duration
+
+    return None if seconds is None else shown_duration(seconds)
+
+
+def _history(inventory: Path | None, json: bool) -> None:
+    with cluster(inventory) as live:
+        from batchyard.lifecycle.history import history
+
+        found = history(live)
+    if json:
+        write_json(asdict(found))
+    else:
+        rows = (
+            [
+                *(row.site, row.pool or "(all)", f"{row.instance_hours:.2f}", row.failures),
+                *map(_time, (row.mttf, row.time_to_detect, row.time_to_repair)),
+                None if row.availability is None else f"{row.availability:.3%}",
+            ]
+            for row in found.usage
+        )
+        show(
+            table(
+                ["SITE", "POOL", "INSTANCE-HOURS", "FAILURES", "MTTF", "TO DETECT", "TO REPAIR", "AVAILABILITY"], rows
+            )
+        )
+    show((f"note: {note}" for note in found.notes), sys.stderr)
+
+
+def status(
+    inventory: Inventory = None,
+    history: Annotated[bool, typer.Option("--history", help="Show instance-hours and availability instead.")] = False,
+    json: Json = False,
+) -> None:
+    """Show each node's machine, image and batch state."""
+    if history:
+        _history(inventory, json)
+        return
     with cluster(inventory) as live:
         from batchyard.lifecycle import status
 
@@ -33,9 +71,20 @@ def status(inventory: Inventory = None, json: Json = False) -> None:
         write_json({"nodes": [asdict(node) for node in nodes]})
     else:
         rows = (
-            [node.name, node.pool, node.address, node.host, node.machine, node.batch, node.reason] for node in nodes
+            [
+                node.name,
+                node.pool,
+                node.address,
+                node.host,
+                node.machine,
+                node.image and node.image[:8],
+                _time(node.image_age),
+                node.batch,
+                node.reason,
+            ]
+            for node in nodes
         )
-        show(table(["NODE", "POOL", "ADDRESS", "HOST", "MACHINE", "BATCH", ""], rows))
+        show(table(["NODE", "POOL", "ADDRESS", "HOST", "MACHINE", "IMAGE", "AGE", "BATCH", ""], rows))
     show((f"note: {problem}" for problem in problems), sys.stderr)
     raise typer.Exit(any(node.machine == "unknown" for node in nodes))
 

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from batchyard.cli import context, host, image, look, start
+from batchyard.cli import context, data, host, image, keep, look, start
 
 app = typer.Typer(
     help="Batch clusters on demand, from declarative recipes.",
@@ -29,6 +29,14 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "ssh-config": look.ssh_config,
     "console": look.console,
     "open": look.open_page,
+    "rebuild": keep.rebuild,
+    "drain": keep.drain,
+    "resume": keep.resume,
+    "scale": keep.scale,
+    "upgrade": keep.upgrade,
+    "watch": keep.watch,
+    "backup": data.backup,
+    "restore": data.restore,
 }
 for name, command in _COMMANDS.items():
     app.command(name)(command)

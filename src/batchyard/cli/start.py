@@ -12,6 +12,7 @@ from batchyard.model.errors import InputError
 
 if TYPE_CHECKING:
     from batchyard.lifecycle.live import LiveCluster
+    from batchyard.lifecycle.outcome import Outcome
 
 Limit = Annotated[str | None, typer.Option("--limit", help="Only the nodes that match.", metavar="QUERY")]
 
@@ -22,6 +23,16 @@ def matching(live: "LiveCluster", query: str) -> list[str]:
     if not (nodes := search(live, query)):
         raise InputError(f"no node matches {query!r}")
     return nodes
+
+
+def conclude(live: "LiveCluster", outcome: "Outcome", json: bool, command: str = "") -> None:
+    from batchyard.lifecycle import report
+
+    if json:
+        write_json(outcome.to_json())
+    show(report.change_lines(outcome), sys.stderr if json else None)
+    show(report.summary_lines(live, outcome, command), sys.stderr if json or outcome.failures else None)
+    raise typer.Exit(outcome.exit_status)
 
 
 def plan(inventory: Inventory = None, limit: Limit = None, json: Json = False) -> None:
@@ -51,14 +62,10 @@ def up(
 ) -> None:
     """Make the cluster what the inventory declares, and prove it."""
     with cluster(inventory) as live:
-        from batchyard.lifecycle import report, up
+        from batchyard.lifecycle import up
 
         outcome = up.up(live, matching(live, limit) if limit is not None else None, confirm=asking(yes), diffs=diff)
-    if json:
-        write_json(outcome.to_json())
-    show(report.change_lines(outcome), sys.stderr if json else None)
-    show(report.summary_lines(live, outcome), sys.stderr if json or outcome.failures else None)
-    raise typer.Exit(outcome.exit_status)
+    conclude(live, outcome, json)
 
 
 def verify(inventory: Inventory = None, json: Json = False) -> None:

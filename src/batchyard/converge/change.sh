@@ -65,8 +65,8 @@ put_file() { # path payload mode owner group validate
 
 put_directory() { # path mode owner group recursive
     [ ! -L "$1" ] || { echo "$1 is a link" && exit 1; }
+    [ -z "$5" ] || [ ! -d "$1" ] || chown -hR --from="$(stat -c %u "$1")" "$3:$4" "$1"
     install -d -m "00$2" -o "$3" -g "$4" "$1"
-    [ -z "$5" ] || chown -hR "$3:$4" "$1"
 }
 
 put_link() { # path target

@@ -1,4 +1,4 @@
-"""What a cluster must never forget: uids, secrets and which machines ran a job. It lives on the data volume."""
+"""What a cluster must never forget: uids, secrets and which machines ran a job. It lives on the state volume."""
 
 import secrets
 from collections.abc import Iterable, Mapping
@@ -10,7 +10,7 @@ from batchyard.converge.derive import Identity, derive
 from batchyard.model.errors import BatchyardError, InputError
 from batchyard.model.resources import User
 from batchyard.model.secret import Secret
-from batchyard.model.view import DATA
+from batchyard.model.view import STATE
 from batchyard.ssh.link import Link, line
 
 FORMAT = "1"
@@ -84,7 +84,7 @@ def parse(text: str, node: str) -> Ledger:
     for number, row in enumerate(text.splitlines(), 1):
         match row.split(" ", 4):
             case ["format", version] if version != FORMAT:
-                raise BatchyardError(f"the data volume of {node} is from a newer batchyard (format {version})")
+                raise BatchyardError(f"the state volume of {node} is from a newer batchyard (format {version})")
             case ["format", _]:
                 pass
             case ["uid", name, uid] if uid.isdigit():
@@ -96,13 +96,15 @@ def parse(text: str, node: str) -> Ledger:
             case ["batch", name]:
                 batch_system = name
             case _:
-                raise BatchyardError(f"{node}: line {number} of {DATA}/batchyard/ledger is damaged")
+                raise BatchyardError(f"{node}: line {number} of {STATE}/batchyard/ledger is damaged")
     return Ledger(uids, values, proven, batch_system)
 
 
 def read(head: Link) -> Ledger | None:
-    """None when the data volume is not mounted."""
-    text = head.script(_SCRIPT + line("show", DATA), "read the ledger")
+    """None when the state volume is not mounted."""
+    text = head.script(_SCRIPT + line("show", STATE), "read the ledger")
+    if text == "restoring\n":
+        raise InputError(f"a restore of {head.name} was interrupted; finish it by running batchyard restore again")
     return None if text == "unmounted\n" else parse(text, head.name)
 
 
@@ -114,4 +116,4 @@ def append(head: Link, entries: Ledger) -> Ledger:
         *(f"proven {name} {on.cpus} {on.memory} {on.host_key}" for name, on in entries.proven.items()),
         *([f"batch {entries.batch_system}"] if entries.batch_system else []),
     ]
-    return parse(head.script(_SCRIPT + line("append", DATA, FORMAT, *rows), "write the ledger"), head.name)
+    return parse(head.script(_SCRIPT + line("append", STATE, FORMAT, *rows), "write the ledger"), head.name)

@@ -4,9 +4,16 @@
 show() {
     if ! mountpoint -q "$1"; then
         echo unmounted
+    elif [ -e "$1/restoring" ]; then
+        echo restoring
     elif [ -e "$1/batchyard/ledger" ]; then
         cat "$1/batchyard/ledger"
     fi
+}
+
+# Only a node's last machine matters, and an elastic pool makes many.
+compacted() {
+    awk '$1 == "proven" { last[$2] = $0; next } { print } END { for (node in last) print last[node] }' "$1"
 }
 
 # The new ledger lands by rename, so a crash or a full disk leaves the old one whole.
@@ -17,7 +24,7 @@ append() {
     cd "$1/batchyard" || exit
     exec 9>lock
     flock 9
-    if [ -e ledger ]; then cat ledger; else echo "format $2"; fi >ledger.new
+    if [ -e ledger ]; then compacted ledger; else echo "format $2"; fi >ledger.new
     shift 2
     printf '%s\n' "$@" >>ledger.new
     sync ledger.new

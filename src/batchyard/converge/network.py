@@ -8,14 +8,11 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from urllib.parse import urlsplit
 
-import paramiko
-
 from batchyard.converge import hostapt, proxy
 from batchyard.converge.target import NETWORK, Target
 from batchyard.model.errors import BatchyardError
 from batchyard.model.resources import Build, Command, File, Resource
 from batchyard.ssh.link import line
-from batchyard.tasks import Task
 
 _FOLDER = NETWORK.rpartition("/")[0]
 _PRESET = "/run/systemd/system-preset/00-batchyard.preset"
@@ -38,16 +35,17 @@ def lent_network(target: Target, resources: Iterable[Resource] = (), *, quiet_da
     """
     link, password, mirrors = target.link, secrets.token_hex(16), hostapt.sources(target.system)
     named = {proxy.endpoint(urlsplit(url)) for url in (*(row.split()[1] for row in mirrors), *_named_urls(resources))}
-    transport = link.transport()
+    with link.listening(lambda channel: proxy.serve(channel, password, named)) as port:
+        _point_at(target, f"http://node:{password}@127.0.0.1:{port}/", quiet_daemons)
+        try:
+            yield
+        finally:
+            with suppress(BatchyardError):
+                link.run(f"rm -rf {_FOLDER} {_PRESET}")
 
-    def serve(channel: paramiko.Channel, *_: object) -> None:
-        Task(lambda: proxy.serve(channel, password, named))
 
-    try:
-        port = transport.request_port_forward("127.0.0.1", 0, serve)
-    except paramiko.SSHException:
-        raise BatchyardError(f"the sshd of {link.name} forbids the port forwarding that packages arrive by") from None
-    url = f"http://node:{password}@127.0.0.1:{port}/"
+def _point_at(target: Target, url: str, quiet_daemons: bool) -> None:
+    link, mirrors = target.link, hostapt.sources(target.system)
     environment = dict.fromkeys(("http_proxy", "https_proxy"), url) | {"APT_CONFIG": f"{_FOLDER}/apt.conf"}
     apt = [*hostapt.options(), 'Acquire::Languages "none";', 'DPkg::Lock::Timeout "300";']
     apt += [f'Acquire::{scheme}::Proxy "{url}";' for scheme in ("http", "https")]
@@ -70,9 +68,3 @@ def lent_network(target: Target, resources: Iterable[Resource] = (), *, quiet_da
 
     steps = [f"mkdir -p {_FOLDER} {Path(_PRESET).parent}", *write(shared), "umask 077", *write(private)]
     link.script("\n".join(steps), "prepare to fetch through the controller")
-    try:
-        yield
-    finally:
-        with suppress(BatchyardError, paramiko.SSHException):
-            link.run(f"rm -rf {_FOLDER} {_PRESET}")
-            transport.cancel_port_forward("127.0.0.1", port)

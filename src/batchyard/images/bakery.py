@@ -16,7 +16,7 @@ from batchyard.images import cache
 from batchyard.images.order import BASE_FILES, BASE_PACKAGES, BASE_SCRIPTS, SCRIPTS, Order, check_vendor_image
 from batchyard.model.errors import BatchyardError, listed
 from batchyard.model.resources import Build, Package
-from batchyard.model.schema import GIB, MIB, shown_size
+from batchyard.model.schema import GIB, shown_size
 from batchyard.model.site import VendorImage
 from batchyard.model.system import System
 from batchyard.model.wanted import Wanted
@@ -25,10 +25,18 @@ from batchyard.providers.boot import await_ssh
 from batchyard.providers.containers import Containers
 from batchyard.providers.lab.client import Lab, free_lab_subnet
 from batchyard.providers.protocol import Image, Shape
-from batchyard.providers.stored import Record
+from batchyard.providers.stored import Baked, Record
 from batchyard.ssh.keys import KeyPair
 from batchyard.ssh.link import Link
 from batchyard.tasks import Once, blocking, each, file_lock
+
+
+def files_of(baked: Baked) -> Image:
+    """Where the image is in the cache, or would be."""
+    layers = tuple(cache.folder(key) / cache.LAYER for key in baked.layers)
+    disk = cache.folder(baked.key) / baked.disk if baked.disk else None
+    kernel, initrd = (layers[0].with_name(name) if disk and layers else None for name in ("kernel", "initrd"))
+    return Image(baked.key, layers, disk, kernel, initrd, baked.system, baked.at)
 
 
 class Bakery:
@@ -37,21 +45,28 @@ class Bakery:
         self._progress = progress
         self._once = Once()
 
-    def image(self, order: Order, size: int | None) -> Image:
+    def image(self, order: Order, size: int | None) -> Baked:
         """The image, from the cache or baked now. VMs need it as a disk of the given size."""
-        key = order.keys[-1]
+        key, system = order.keys[-1], order.system.name
         if vendor := order.vendor:
-            return Image(key, disk=self._ensure(key, "vendor.qcow2", vendor.path.name, partial(self._copy, vendor)))
+            disk = self._ensure(key, order.disk_name(size), vendor.path.name, partial(self._copy, vendor))
+            return Baked(
+                key=key,
+                system=system,
+                disk=disk.name,
+                at=(vendor.path if vendor.path.exists() else disk).stat().st_mtime,
+            )
         layers = self._layers(order)
-        if size is None:
-            return Image(key, layers)
 
         def make_disk(draft: Path) -> None:
+            assert size
             with self._working(f"disk for {order.label}", f"writing a file system of {shown_size(size)}", "libvirt"):
                 self._lab.run("disk", self._lab.unpack(layers), size, draft)
 
-        disk = self._ensure(key, f"disk-{size // MIB}M.qcow2", f"{order.system.name} for {order.label}", make_disk)
-        return Image(key, layers, disk, layers[0].with_name("kernel"), layers[0].with_name("initrd"))
+        if name := order.disk_name(size):
+            self._ensure(key, name, f"{system} for {order.label}", make_disk)
+        keys = tuple(layer.parent.name for layer in layers)
+        return Baked(key=key, system=system, layers=keys, disk=name, edition=order.edition, at=cache.created(keys[0]))
 
     def build(self, build: Build, system: System, node: Target | None = None) -> Path:
         """The build's archive: from the cache, or made now on the node or else in a container."""

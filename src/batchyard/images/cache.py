@@ -69,6 +69,10 @@ def _flush(file: Path) -> None:
         os.fsync(opened.fileno())
 
 
+def created(key: str) -> float:
+    return float(json.loads((folder(key) / _ABOUT).read_text())["created"])
+
+
 def entries() -> list[Cached]:
     found = []
     for about in folders.cache().glob(f"images/*/{_ABOUT}"):

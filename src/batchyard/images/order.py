@@ -9,7 +9,7 @@ from pathlib import Path
 from batchyard.images import cache
 from batchyard.model.errors import InputError
 from batchyard.model.resources import Build
-from batchyard.model.schema import shown_path
+from batchyard.model.schema import MIB, shown_path
 from batchyard.model.site import VendorImage
 from batchyard.model.system import System
 from batchyard.model.wanted import Wanted
@@ -25,9 +25,9 @@ BASE_SCRIPTS = ("base.sh", "seal.sh")
 
 
 @memoized
-def base_key(system: System) -> str:
+def base_key(system: System, edition: str) -> str:
     texts = [(SCRIPTS / name).read_text() for name in (*BASE_FILES, *BASE_SCRIPTS)]
-    return cache.key_of(system.name, BASE_PACKAGES, texts)
+    return cache.key_of(system.name, BASE_PACKAGES, texts, *([edition] if edition else []))
 
 
 @dataclass(frozen=True)
@@ -38,6 +38,7 @@ class Order:
     vendor: VendorImage | None = None
     install: Wanted | None = None
     label: str = ""
+    edition: str = ""  # a new one has the same recipes baked again, with the packages of its day
 
     @cached_property
     def builds(self) -> list[Build]:
@@ -53,7 +54,7 @@ class Order:
     @cached_property
     def keys(self) -> tuple[str, ...]:
         """Of the base, the baked layer and the builds. The last key names the image."""
-        keys = [self.vendor.sha256[:16] if self.vendor else base_key(self.system)]
+        keys = [self.vendor.sha256[:16] if self.vendor else base_key(self.system, self.edition)]
         if self.baked:
             resources = sorted((key, resource.fingerprint) for key, resource in self.baked.resources.items())
             keys.append(cache.key_of(keys[0], resources, sorted(self.baked.watches.items())))
@@ -61,6 +62,9 @@ class Order:
             keys += [build.id for build in self.builds]
             keys.append(cache.key_of(keys))
         return tuple(keys)
+
+    def disk_name(self, size: int | None) -> str:
+        return "vendor.qcow2" if self.vendor else f"disk-{size // MIB}M.qcow2" if size else ""
 
 
 def check_vendor_image(vendor: VendorImage) -> None:

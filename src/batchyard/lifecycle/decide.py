@@ -4,7 +4,8 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from batchyard.converge.compare import Change
-from batchyard.images.order import Order, check_vendor_image
+from batchyard.images.order import check_vendor_image
+from batchyard.lifecycle import images
 from batchyard.lifecycle.deploys import load_deploys
 from batchyard.lifecycle.live import LiveCluster
 from batchyard.lifecycle.outcome import MACHINE
@@ -15,10 +16,12 @@ from batchyard.providers.protocol import Shape
 
 @dataclass(frozen=True)
 class Decision:
+    only: Collection[str] | None
     nodes: list[str]  # to converge, each after those that it may wait for
     servers: list[str]  # outside the limit, but with a ledger or lists of members to keep
     create: dict[str, Shape]
     start: list[str]
+    grow: dict[str, str]
     remove: list[str]
     notes: list[str]
     lacking: list[str]  # files that the site has yet to supply
@@ -27,16 +30,24 @@ class Decision:
     def refusal(self) -> InputError | None:
         return InputError("\n".join(self.lacking)) if self.lacking else None
 
-    def machine_change(self, node: str) -> Change | None:
+    def machine_changes(self, node: str) -> list[Change]:
+        grown = [Change(MACHINE, "grow", self.grow[node])] if node in self.grow else []
         if shape := self.create.get(node):
             cores = f"{shape.cpus} core{'s' * (shape.cpus > 1)}"
-            return Change(MACHINE, "create", f"{cores}, {shown_size(shape.memory)}, {shape.address}")
+            return [Change(MACHINE, "create", f"{cores}, {shown_size(shape.memory)}, {shape.address}"), *grown]
         if node in self.remove:
-            return Change(MACHINE, "destroy", "no longer declared")
-        return Change(MACHINE, "start") if node in self.start else None
+            return [Change(MACHINE, "destroy", "no longer a member")]
+        return [*grown, Change(MACHINE, "start")] if node in self.start else grown
 
 
-def decide(live: LiveCluster, only: Collection[str] | None = None) -> Decision:
+def decide(
+    live: LiveCluster,
+    only: Collection[str] | None = None,
+    *,
+    remove: Collection[str] = (),
+    replacing: Collection[str] = (),
+) -> Decision:
+    """With `only`, it removes just the machines named. With `replacing`, it decides as if those were gone already."""
     _refuse_moves(live)
     members = _in_order(live)
     for node in only or ():
@@ -44,14 +55,18 @@ def decide(live: LiveCluster, only: Collection[str] | None = None) -> Decision:
     chosen = set(members if only is None else only)
     nodes = [node for node in members if node in chosen]
     if live.head not in chosen and live.state(live.head) != "running":
-        raise InputError(f"{listed(nodes)} cannot come up without {live.head}, which is {live.state(live.head)}")
+        raise InputError(
+            f"{listed(nodes) or 'workers'} cannot come up without {live.head}, which is {live.state(live.head)}; "
+            "run: batchyard up"
+        )
     servers = [
         node
         for node in members
         if node not in chosen and live.state(node) == "running" and (node == live.head or has_members(live, node))
     ]
-    create = {node: shape_of(live, node) for node in nodes if live.state(node) == "absent"}
-    start = [node for node in nodes if live.state(node) == "stopped"]
+    create = {node: shape_of(live, node) for node in nodes if live.state(node) == "absent" or node in replacing}
+    start = [node for node in nodes if live.state(node) == "stopped" and node not in create]
+    grow = {node: what for node in nodes if (what := _grows(live, node))}
     for profile in dict.fromkeys(live.blueprint.slots[node] for node in nodes):
         load_deploys(live.blueprint.folder, profile.deploys)
     if create or start:
@@ -59,13 +74,15 @@ def decide(live: LiveCluster, only: Collection[str] | None = None) -> Decision:
         if not live.blueprint.site.embedded:
             live.login.signer()
     lacking = list(live.renderer.supplies.lacking)
-    for vendor in filter(None, {live.blueprint.slots[node].vendor_image for node in create}):
+    vendors = [(live.blueprint.slots[node].vendor_image, node) for node, *_ in images.by_label(live, create).values()]
+    for vendor in {vendor for vendor, node in vendors if vendor and images.needs_baking(live, node)}:
         try:
             check_vendor_image(vendor)
         except InputError as error:
             lacking.append(str(error))
     notes = _pending(live, [node for node in nodes if node not in create]) + live.renderer.misspelt_overrides()
-    return Decision(nodes, servers, create, start, live.surplus if only is None else [], notes, lacking)
+    surplus = [node for node in live.surplus if only is None or node in remove]
+    return Decision(only, nodes, servers, create, start, grow, surplus, notes, lacking)
 
 
 def has_members(live: LiveCluster, node: str) -> bool:
@@ -77,18 +94,6 @@ def shape_of(live: LiveCluster, node: str) -> Shape:
     member = live.topology.nodes[node]
     pool = member.profile.pool
     return Shape(node, member.address, pool.cpus, pool.memory, pool.disk, member.profile.volumes)
-
-
-def bakes(live: LiveCluster, node: str) -> bool:
-    return live.blueprint.site.bake and not live.blueprint.slots[node].vendor_image
-
-
-def order_of(live: LiveCluster, node: str) -> Order:
-    profile = live.blueprint.slots[node]
-    label = node if profile.is_head and profile.pool.count[1] > 1 else profile.pool.name
-    return Order(
-        profile.system, profile.vendor_image, live.wanted(node).install_phase() if bakes(live, node) else None, label
-    )
 
 
 def _in_order(live: LiveCluster) -> list[str]:
@@ -112,20 +117,33 @@ def _refuse_moves(live: LiveCluster) -> None:
     for other, taken in seen.other_subnets.items():
         if taken.overlaps(subnet):
             raise InputError(f"{where}: the subnet {subnet} overlaps {taken}, which the cluster {other} has")
-    for node in live.members:
-        machine = seen.machines.get(node)
-        if machine and (lacking := set(live.blueprint.slots[node].volumes) - set(machine.tags.volumes)):
+
+
+def _grows(live: LiveCluster, node: str) -> str:
+    """Which of its disks are to be larger. One that is to be smaller is refused."""
+    profile, machine, record = live.blueprint.slots[node], live.observation.machines.get(node), live.observation.record
+    disks = {"system disk": (machine.tags.disk, profile.pool.disk)} if machine else {}
+    for name, size in profile.volumes.items():
+        disks[f"volume {name}"] = (record.sizes.get(f"{node}.{name}", size) if record else size), size
+    for what, (has, wants) in disks.items():
+        if wants < has:
             raise InputError(
-                f"{node} was made without the volume {listed(sorted(lacking))}, so its data would land on a disk that "
-                "does not last.\nA machine gets its volumes when it is made: run batchyard down, then up."
+                f"{profile.pool.source.at()}: the {what} of {node} has {shown_size(has)}, and cannot shrink to "
+                f"{shown_size(wants)}: that could lose its data"
             )
+    return ", ".join(f"{what} to {shown_size(wants)}" for what, (has, wants) in disks.items() if wants > has)
 
 
 def _pending(live: LiveCluster, nodes: list[str]) -> list[str]:
-    def differs(node: str) -> bool:
-        tags, pool = live.observation.machines[node].tags, live.blueprint.slots[node].pool
-        return (tags.cpus, tags.memory, tags.disk) != (pool.cpus, pool.memory, pool.disk)
-
-    if resized := [node for node in nodes if differs(node)]:
-        return [f"{listed(resized)}: the new size applies when the machine is next made, as by down and up."]
-    return []
+    groups: dict[str, list[str]] = {}
+    for node, what in images.outdated(live, nodes).items():
+        if "volumes" in what:
+            raise InputError(
+                f"{node} was made without a volume that its pool now has, so its data would land on a disk that does "
+                "not last.\nA machine gets its volumes when it is made: run batchyard upgrade"
+            )
+        groups.setdefault(what, []).append(node)
+    return [
+        f"An upgrade is pending: a new {what} for {listed(group)}. Roll it out with: batchyard upgrade"
+        for what, group in groups.items()
+    ]

@@ -2,20 +2,19 @@
 
 from contextlib import suppress
 
-from batchyard.batch.choose import ADAPTERS
-from batchyard.batch.protocol import OURS, Batch
+from batchyard.batch.protocol import OURS, jobs_on
 from batchyard.lifecycle import machines
 from batchyard.lifecycle.access import refresh_known_hosts
-from batchyard.lifecycle.drain import at_work
+from batchyard.lifecycle.drain import write_off
 from batchyard.lifecycle.live import LiveCluster
-from batchyard.lifecycle.plan import AT_ONCE
+from batchyard.lifecycle.outcome import Outcome
 from batchyard.lifecycle.up import Confirm, refuse
+from batchyard.lifecycle.vitals import examine
 from batchyard.model.errors import BatchyardError, listed
 from batchyard.model.layout import in_natural_order
-from batchyard.providers.boot import has_panicked
-from batchyard.tasks import each, polls
+from batchyard.tasks import polls
 
-_REASON = f"{OURS}the cluster is down"
+_PURPOSE = "take the cluster down"
 _NOW = "Wait for them, or interrupt them with: batchyard down --now"
 
 
@@ -24,7 +23,7 @@ def down(live: LiveCluster, *, confirm: Confirm = refuse, now: bool = False, del
     live.look()
     if not live.observation.record:
         return []
-    with live.changing():
+    with live.changing("down"):
         record, nodes = live.observation.record, in_natural_order(live.observation.machines)
         if not record or not (nodes or record.disks or delete_data):
             return []
@@ -32,64 +31,66 @@ def down(live: LiveCluster, *, confirm: Confirm = refuse, now: bool = False, del
         losses += [f"all data of {live.name}, /home included ({listed(record.volumes)})"] if delete_data else []
         if losses:
             confirm(f"This destroys {' and '.join(losses)}.")
-        reasons = _stop_admission(live, now)
+        journal = live.journal
+        destroy_machines(live, now=now)
         live.provider.open(live.progress)
-        machines.remove(live, [node for node in nodes if node != record.head])
-        with suppress(BatchyardError):
-            # After the machines are gone, so that no job runs twice at once.
-            if reasons and (batch := live.batch()):
-                for reason in set(reasons.values()):
-                    batch.write_off([node for node in reasons if reasons[node] == reason], reason)
-        machines.remove(live, [node for node in nodes if node == record.head])
+        live.lock.renew()
         live.provider.release(delete_data=delete_data)
+        if delete_data:
+            journal.discard()
         live.look()
         refresh_known_hosts(live)
     return nodes
 
 
-def _stop_admission(live: LiveCluster, now: bool) -> dict[str, str]:
-    """Drain every worker, then look for jobs, so that none slips in between. Gives the reason of each drain."""
-    running = {node for node in live.observation.machines if live.state(node) == "running"}
+def destroy_machines(live: LiveCluster, *, now: bool) -> None:
+    nodes, head, outcome = in_natural_order(live.observation.machines), live.record.head, Outcome()
+    others = [node for node in {*nodes, *live.record.members} if node != head]
+    scheduler_answers = _stop_admission(live, now)
+    live.amend(members=(), leaving=())
+    machines.remove(live, [node for node in nodes if node != head])
+    with suppress(BatchyardError):
+        write_off(live, others if scheduler_answers else [], _PURPOSE, outcome)
+    for note in outcome.notes:
+        live.progress.say(note)
+    machines.remove(live, [node for node in nodes if node == head])
+
+
+def _stop_admission(live: LiveCluster, now: bool) -> bool:
+    """Drain every worker, then look for jobs, so that none slips in between. Says whether the scheduler answers."""
+    if not live.blueprint.batch_system:
+        return False
     try:
-        if not (batch := live.batch()):
-            return {}
-        workers = batch.workers()
+        workers = (batch := live.scheduler()).workers()
     except BatchyardError:
         if not now:
-            _ask_workers(live, [node for node in running if node != live.head])
-        return {}
+            _ask_workers(live)
+        return False
     drained = [node for node, worker in workers.items() if worker.state != "draining"]
-    batch.drain(drained, _REASON)
-    if not now:
-        _refuse_for_jobs(live, batch, running, drained)
-    return {node: worker.reason if worker.state == "draining" else _REASON for node, worker in workers.items()}
-
-
-def _refuse_for_jobs(live: LiveCluster, batch: Batch, running: set[str], drained: list[str]) -> None:
+    batch.drain(drained, f"{OURS}to {_PURPOSE}")
     try:
-        for _ in polls(2, 0.5):  # a job that has just ended is listed for a moment longer
-            jobs = [job for job in batch.jobs() if job.state == "running" and running.intersection(job.nodes)]
-            if not (busy := {node for job in jobs for node in job.nodes} or set(at_work(live, batch, running))):
-                return
-        which = listed(job.id for job in jobs) or "the scheduler does not list them"
-        raise BatchyardError(f"jobs are running on {listed(sorted(busy))} ({which}), so nothing was destroyed.\n{_NOW}")
+        if not now:
+            _refuse_for_jobs(live)
     except BaseException:
         batch.resume(drained)
         raise
+    return True
 
 
-def _ask_workers(live: LiveCluster, nodes: list[str]) -> None:
+def _refuse_for_jobs(live: LiveCluster) -> None:
+    for _ in polls(2, 0.5):  # a job that has just ended is listed for a moment longer
+        jobs = jobs_on(live.running, live.scheduler().jobs())
+        busy = {node for job in jobs for node in job.nodes}
+        if not (busy := busy or {node for node, found in examine(live, live.running).items() if found == "working"}):
+            return
+    which = listed(job.id for job in jobs) or "the scheduler does not list them"
+    raise BatchyardError(f"jobs are running on {listed(sorted(busy))} ({which}), so nothing was destroyed.\n{_NOW}")
+
+
+def _ask_workers(live: LiveCluster) -> None:
     """With no word from the scheduler, each machine must say for itself that it runs no job."""
-    assert live.blueprint.batch_system
-    adapter = ADAPTERS[live.blueprint.batch_system]
-
-    def may_run_jobs(node: str) -> bool:
-        try:
-            return adapter(link := live.link(node)).runs_jobs(link)
-        except BatchyardError:
-            return not has_panicked(live.provider.console(node))
-
-    if busy := [node for node, may in zip(nodes, each(nodes, may_run_jobs, AT_ONCE), strict=True) if may]:
+    found = examine(live, [node for node in live.running if node != live.head])
+    if busy := [node for node, vitals in found.items() if vitals in ("working", "mute")]:
         raise BatchyardError(
             f"the scheduler does not answer, and jobs may be running on {listed(sorted(busy))}, "
             f"so nothing was destroyed.\n{_NOW}"

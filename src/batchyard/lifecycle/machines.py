@@ -1,82 +1,107 @@
-"""Bakes images, and makes, starts and removes the machines that a decision names."""
+"""Makes, starts, grows and removes the machines that a decision names."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
-from batchyard.images.bakery import Bakery
-from batchyard.lifecycle.decide import Decision, order_of
+from batchyard.lifecycle import images, revision
+from batchyard.lifecycle.decide import Decision, shape_of
 from batchyard.lifecycle.live import LiveCluster
-from batchyard.model.errors import BatchyardError, InputError
-from batchyard.providers.protocol import Image
+from batchyard.model.errors import BatchyardError
+from batchyard.providers.stored import PoolImages, Record
 from batchyard.tasks import Semaphore, Task, each, polls
 
 POWER_OFF_SECONDS = 90
 _STARTING_AT_ONCE = 8
 
 
-def bake(live: LiveCluster, nodes: Collection[str]) -> dict[str, Image]:
-    """Each node's image. Nodes of one pool share one."""
-    bakery = Bakery(live.lab, live.progress)
-    orders = {node: order_of(live, node) for node in nodes}
-    first: dict[object, str] = {}
-    for node, order in orders.items():
-        if orders[other := first.setdefault(live.blueprint.slots[node], node)].keys != order.keys:
-            raise InputError(f"{other} and {node} differ in their install phase, which must not use a name or address")
-
-    def image(node: str) -> Image:
-        return bakery.image(orders[node], live.blueprint.slots[node].pool.disk if live.provider.needs_disk else None)
-
-    images = dict(zip(first, each(first.values(), image), strict=True))
-    return {node: images[live.blueprint.slots[node]] for node in nodes}
+def _record_for(live: LiveCluster, decision: Decision, settled: Mapping[str, PoolImages]) -> Record:
+    record, slots = live.wanted_record(), live.blueprint.slots
+    sizes = {f"{node}.{name}": size for node in decision.nodes for name, size in slots[node].volumes.items()}
+    labels = {images.label_of(live, node) for node in slots}
+    kept = {label: known for label, known in record.images.items() if label in labels}
+    assert live.revision
+    applied = revision.successor(record.revision, live.revision)
+    return record.model_copy(
+        update={"sizes": record.sizes | sizes, "images": kept | dict(settled), "revision": applied}
+    )
 
 
-def power_on(live: LiveCluster, decision: Decision, images: dict[str, Image]) -> dict[str, Task[None]]:
+def power_on(
+    live: LiveCluster, decision: Decision, settled: Mapping[str, PoolImages], *, upgrading: bool = False
+) -> dict[str, Task[None]]:
     """Begin to make or start each machine, the head first."""
-    record = live.wanted_record()
-    if not (decision.create or decision.start or record != live.observation.record):
+    record = _record_for(live, decision, settled)
+    if not (decision.create or decision.start or decision.grow or record != live.observation.record):
         return {}
     live.provider.open(live.progress)
-    machines = dict(live.observation.machines)
-    live.look(
-        replace(live.observation, record=live.provider.claim(record, list(decision.create.values())), machines=machines)
-    )
-    turns = Semaphore(_STARTING_AT_ONCE)
+    live.lock.renew()
+    for node in decision.grow:
+        live.provider.grow(shape_of(live, node))
+    machines = dict((live.provider.observe() if decision.grow else live.observation).machines)
+    record = live.provider.claim(record, list(decision.create.values()))
+    live.look(replace(live.observation, record=record, machines=machines))
+    to_boot, turns = images.to_boot(live, settled, upgrading=upgrading), Semaphore(_STARTING_AT_ONCE)
 
-    def begin(node: str) -> Task[None]:
-        def work() -> None:
-            with turns:
-                live.progress.step(node, "booting")
-                if shape := decision.create.get(node):
-                    machines[node] = live.provider.create(shape, images[node], live.topology.admin_keys)
-                else:
-                    live.provider.start(node)
-                    machines[node] = replace(machines[node], state="running")
+    def power(node: str) -> None:
+        if node != live.head and live.head in tasks:
+            tasks[live.head].wait()
+        with turns:
+            live.lock.check()
+            live.progress.step(node, "booting")
+            if shape := decision.create.get(node):
+                image = to_boot[images.label_of(live, node)]
+                live.journal.note("made", node, image=image.key, cpus=shape.cpus, memory=shape.memory)
+                machines[node] = live.provider.create(shape, image, live.topology.admin_keys)
+            else:
+                live.journal.note("started", node)
+                live.provider.start(node)
+                machines[node] = replace(machines[node], state="running")
 
-        return Task(work)
+    tasks = {
+        node: Task(partial(power, node)) for node in decision.nodes if node in decision.create or node in decision.start
+    }
+    return tasks
 
-    return {node: begin(node) for node in decision.nodes if node in decision.create or node in decision.start}
 
-
-def remove(live: LiveCluster, nodes: Collection[str]) -> None:
-    """Destroy machines. One with volumes is shut down first, so that all it wrote is on them."""
-
-    def shut_down(node: str) -> None:
-        machine = live.observation.machines.get(node)
-        if not (machine and machine.tags.volumes and machine.state == "running"):
+def _shut_down(live: LiveCluster, node: str) -> None:
+    """So that all it wrote is on its volumes. A worker's jobs get no signal, which would end them as failed."""
+    live.progress.step(node, "shutting down")
+    profile = live.blueprint.slots.get(node)
+    try:
+        (link := live.link(node)).client(patience=3)
+        if profile and profile.is_worker and not profile.is_head:
+            link.script("sync", "write out its volumes", POWER_OFF_SECONDS)
             return
-        live.progress.step(node, "shutting down")
-        try:
-            link, seconds = live.link(node), POWER_OFF_SECONDS
-            link.script("sync; systemctl --no-block start poweroff.target", "shut down")
-        except BatchyardError:
-            seconds = 15
-            with suppress(BatchyardError):
-                live.provider.shut_down(node)
-        if not any(live.provider.state(node) != "running" for _ in polls(seconds, 0.1)):
-            live.progress.say(f"{node} did not shut down in {seconds} s, so its power is cut.")
+        link.script("sync; systemctl --no-block start poweroff.target", "shut down")
+        seconds = POWER_OFF_SECONDS
+    except BatchyardError:
+        seconds = 15
+        with suppress(BatchyardError):
+            live.provider.shut_down(node)
+    if not any(live.provider.state(node) != "running" for _ in polls(seconds, 0.1)):
+        live.progress.say(f"{node} did not shut down in {seconds} s, so its power is cut.")
 
-    each(nodes, shut_down)
-    live.provider.destroy(nodes)
+
+def remove(live: LiveCluster, nodes: Collection[str], *, to_replace: bool = False, keep_as: str = "") -> dict[str, str]:
+    """Destroy machines. With a label to `keep_as`, gives the places of the copies of their system disks."""
+    if not nodes:
+        return {}
+    live.provider.open(live.progress)
+    live.lock.renew()
     for node in nodes:
-        live.progress.step(node, "destroyed", last=True)
+        live.journal.note("destroyed", node, to_replace=to_replace)
+    if live.head in nodes and not to_replace:
+        live.send_events()
+    machines = live.observation.machines
+    holding = [node for node in nodes if live.state(node) == "running" and machines[node].tags.volumes]
+    each(holding, partial(_shut_down, live))
+    if holding:
+        live.lock.renew()
+    kept = {node: live.provider.keep_disk(node, keep_as) for node in nodes if keep_as}
+    live.provider.destroy(nodes)
+    live.look()
+    for node in nodes:
+        live.progress.step(node, "destroyed", last=not to_replace)
+    return kept

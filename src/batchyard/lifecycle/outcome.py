@@ -17,6 +17,7 @@ class Outcome:
     failures: dict[str, BatchyardError] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     proven: list[str] = field(default_factory=list)  # workers that ran a job just now
+    lost_jobs: list[str] = field(default_factory=list)  # that died with their machine, and forbid a second run
 
     @property
     def changed(self) -> dict[str, list[Change]]:
@@ -35,6 +36,14 @@ class Outcome:
             for node in nodes:
                 self.failures.setdefault(node, error)
 
+    def add(self, later: "Outcome") -> None:
+        for node, changes in later.changes.items():
+            self.changes[node] += [change for change in changes if change not in self.changes[node]]
+        self.failures |= later.failures
+        self.notes = list(dict.fromkeys([*self.notes, *later.notes]))
+        self.proven = list(dict.fromkeys([*self.proven, *later.proven]))
+        self.lost_jobs += later.lost_jobs
+
     def to_json(self) -> dict[str, object]:
         return {
             "changes": [
@@ -45,4 +54,5 @@ class Outcome:
             "failures": [{"node": node, "error": str(error)} for node, error in self.failures.items()],
             "notes": self.notes,
             "proven": self.proven,
+            "lost_jobs": self.lost_jobs,
         }

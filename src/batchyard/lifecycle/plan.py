@@ -57,7 +57,7 @@ def plan(live: LiveCluster, only: Collection[str] | None = None, *, diffs: bool 
         phases: Collection[Phase] = PHASES if whole else ["join"]
         if ledger is None:
             outcome.notes.append(
-                f"{node}: only its install phase was compared, as the rest needs the head's data volume."
+                f"{node}: only its install phase was compared, as the rest needs the head's state volume."
             )
             phases = BAKED
         changes = compare(wanted, seen, (ledger or Ledger()).read_by(live.identity(node)), phases)
@@ -74,9 +74,11 @@ def plan(live: LiveCluster, only: Collection[str] | None = None, *, diffs: bool 
                 outcome.changes[node] += standing_node(node)
 
     for node in (*decision.servers, *decision.nodes, *decision.remove):
-        outcome.changes[node] = [change] if (change := decision.machine_change(node)) else []
+        outcome.changes[node] = decision.machine_changes(node)
     with live.as_if_gone(decision.remove):
         each([*decision.servers, *decision.nodes], look, AT_ONCE)
     if refusal := decision.refusal:
         outcome.failures[live.name] = refusal
+    with outcome.catching(live.name):
+        live.refuse_if_behind()
     return outcome

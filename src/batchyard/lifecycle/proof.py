@@ -1,28 +1,23 @@
 """Ready means proven: workers have joined, a user's job ran on them, and servers know their nodes."""
 
-import secrets
 from collections.abc import Collection, Mapping
-from contextlib import suppress
 
-from batchyard.batch.protocol import OURS, Batch, Submission, Worker
+from batchyard.batch.protocol import OURS, Batch, Worker
 from batchyard.converge import ledger as ledgers
 from batchyard.converge.ledger import Ledger, Proven
+from batchyard.lifecycle.drain import write_off
 from batchyard.lifecycle.live import LiveCluster
 from batchyard.lifecycle.outcome import Outcome
+from batchyard.lifecycle.trial import Trial, explain
 from batchyard.model.checks import Roster
-from batchyard.model.errors import BatchyardError, last_lines
-from batchyard.model.view import PROOF_USER
-from batchyard.ssh.link import line
+from batchyard.model.errors import BatchyardError
 from batchyard.tasks import each, polls
 
 JOIN_SECONDS = 60
-JOB_SECONDS = 120
 ROSTER_SECONDS = 60
-_AS_USER = line("setpriv", "--reuid", PROOF_USER, "--regid", PROOF_USER, "--clear-groups")
-_BUSY = "busy with other jobs"
 
 
-def ready(live: LiveCluster, nodes: Collection[str], ledger: Ledger, outcome: Outcome, *, whole: bool) -> None:
+def ready(live: LiveCluster, nodes: Collection[str], ledger: Ledger, outcome: Outcome) -> None:
     """Add a failure to the outcome for each converged node that does not work."""
     if live.head in outcome.failures:
         return
@@ -31,7 +26,7 @@ def ready(live: LiveCluster, nodes: Collection[str], ledger: Ledger, outcome: Ou
     def batch_system() -> None:
         if batch := live.batch():
             with outcome.catching(live.head):
-                _prove_workers(live, batch, sound, ledger, outcome, whole)
+                _prove_workers(live, batch, sound, ledger, outcome)
 
     def servers() -> None:
         for server, roster in rosters(live):
@@ -58,107 +53,94 @@ def unlisted(live: LiveCluster, server: str, roster: Roster, nodes: Collection[s
     return missing
 
 
-def _prove_workers(
-    live: LiveCluster, batch: Batch, nodes: Collection[str], ledger: Ledger, outcome: Outcome, whole: bool
-) -> None:
-    tags = {node: live.observation.machines[node].tags for node in nodes if live.blueprint.slots[node].is_worker}
-    workers = {node: Proven(tags[node].cpus, tags[node].memory, tags[node].host_key) for node in tags}
-    new = {node for node in workers if ledger.proven.get(node) != workers[node]}
+def unproven(live: LiveCluster, nodes: Collection[str], ledger: Ledger) -> dict[str, Proven]:
+    """The workers whose present machine has run no job, with what the ledger will say once it has."""
+    machines, slots = live.observation.machines, live.blueprint.slots
+    tags = {node: machines[node].tags for node in nodes if node in machines and slots[node].is_worker}
+    found = {node: Proven(each.cpus, each.memory, each.host_key) for node, each in tags.items()}
+    return {node: machine for node, machine in found.items() if ledger.proven.get(node) != machine}
+
+
+def departed(live: LiveCluster, states: Mapping[str, Worker], ledger: Ledger) -> list[str]:
+    """Nodes of ours that the scheduler lists, though they are no members and have no machine."""
+    present = {*live.members, *live.observation.machines}
+    return [node for node in states if node not in present and (node in ledger.proven or node in live.blueprint.slots)]
+
+
+def _bring_in_line(
+    live: LiveCluster, batch: Batch, nodes: Collection[str], ledger: Ledger, outcome: Outcome
+) -> dict[str, Worker]:
+    """Have the scheduler forget former workers, learn new sizes, and keep the administrators' drains."""
     states = batch.workers()
-    if whole:
-        members = {node for node, member in live.topology.nodes.items() if member.profile.is_worker}
-        batch.leave([node for node in (states.keys() & ledger.proven.keys()) - members if node not in outcome.failures])
+    gone = write_off(live, departed(live, states, ledger), "remove it", outcome)
+    retired = [
+        node for node in nodes if node in states and node in ledger.proven and not live.blueprint.slots[node].is_worker
+    ]
+    batch.leave([*gone, *retired])
     resized = [
         node
-        for node in new & ledger.proven.keys() & states.keys()
-        if ledger.proven[node].size != workers[node].size and not states[node].has_jobs and not _held_back(states[node])
+        for node, machine in unproven(live, nodes, ledger).items()
+        if node in states
+        and node in ledger.proven
+        and ledger.proven[node].size != machine.size
+        and not states[node].has_jobs
+        and not states[node].held_back
     ]
     if resized:
         batch.rejoin([live.link(node) for node in resized])
-        states = batch.workers()
-    if ours := [node for node in workers if node in states and states[node].reason.startswith(OURS)]:
+    return batch.workers() if resized else states
+
+
+def keep_drains(live: LiveCluster, states: Mapping[str, Worker]) -> None:
+    """HTCondor forgets a drain when its worker restarts."""
+    for node, reason in live.record.drained.items():
+        if node in states and not (states[node].held_back or states[node].silent):
+            live.scheduler().drain([node], reason)
+
+
+def _prove_workers(live: LiveCluster, batch: Batch, nodes: Collection[str], ledger: Ledger, outcome: Outcome) -> None:
+    states, held = _bring_in_line(live, batch, nodes, ledger, outcome), live.record.drained
+    workers = [node for node in nodes if live.blueprint.slots[node].is_worker and node not in held]
+    new = unproven(live, workers, ledger)
+    ours = [node for node in workers if node in states and states[node].awaits_us]
+    with Trial(live) as trial:
+        # While they are still drained, so that no user's job gets to a new machine first.
+        trial.submit([node for node in ours if node in new and not states[node].has_jobs], first=True)
         batch.resume(ours)
-    for waited in polls(JOIN_SECONDS, 0.3):
-        states = batch.workers() if waited or ours else states
-        if all(node in states and states[node].state != "down" for node in workers):
-            break
-
-    to_try = []
-    for node in workers:
-        if node not in states or states[node].state == "down" or (states[node].state == "draining" and node in new):
-            outcome.failures[node] = explain(live, batch, node, states.get(node))
-        elif states[node].state == "draining":
-            outcome.notes.append(f"{node} takes no jobs: it is drained ({states[node].reason}).")
-        elif node in new or outcome.changes[node] or node in ours or outcome.changes[live.head]:
-            to_try.append(node)
-    for node in to_try:
-        live.progress.step(node, "running a job")
-    for node, result in run_jobs(live, batch, to_try, states).items():
-        if isinstance(result, BatchyardError):
-            outcome.failures[node] = result
-        elif not result:
-            outcome.proven.append(node)
-        live.progress.step(node, "failed" if node in outcome.failures else f"ready, {result or 'ran a job'}", last=True)
-    if fresh := {node: workers[node] for node in new if node not in outcome.failures}:
-        ledgers.append(live.link(live.head), Ledger(proven=fresh))
-
-
-def _held_back(worker: Worker) -> bool:
-    """By an administrator."""
-    return worker.state == "draining" and not worker.reason.startswith(OURS)
-
-
-def explain(live: LiveCluster, batch: Batch, node: str, state: Worker | None, problem: str = "") -> BatchyardError:
-    if not problem:
-        problem = f"takes no jobs: it is {state.state}" if state else "never joined the batch system"
-    text = f"{node} {problem}" + (f" ({state.reason})" if state and state.reason else "")
-    with suppress(BatchyardError):
-        if not (state and _held_back(state)) and (log := batch.worker_log(live.link(node))):
-            text += f". Its log ends:\n{log}"
-    return BatchyardError(text)
-
-
-def run_jobs(
-    live: LiveCluster, batch: Batch, nodes: Collection[str], states: Mapping[str, Worker]
-) -> dict[str, BatchyardError | str]:
-    """Run a job on each node, as an ordinary user. Gives "" where it ran, why it was skipped, or the error."""
-    results: dict[str, BatchyardError | str] = {node: _BUSY for node in nodes if states[node].has_jobs}
-    if not (idle := [node for node in nodes if node not in results]):
-        return results
-    head, stem = live.link(live.head), f"/home/{PROOF_USER}/proof-{secrets.token_hex(4)}"
-    # The answer comes back through the shared home, so the job proves that too.
-    script = f'#!/bin/sh\nread -r host </proc/sys/kernel/hostname\nid -un >{stem}."$host".ran\n'
-    answers = f"grep -lsx {PROOF_USER} {stem}.*.ran || :"
-    waiting: dict[str, str] = {}
-    try:
-        submissions = [Submission(PROOF_USER, node, script, f"{stem}.{node}.log") for node in idle]
-        waiting = dict(zip(idle, batch.submit(submissions), strict=True))
-        asked = 0.0
-        for waited in polls(JOB_SECONDS, 0.15):
-            # Workers before jobs before answers: what is seen later settles what was seen earlier.
-            if ask := waited - asked > 3:
-                asked, states, jobs = waited, batch.workers(), {job.id: job for job in batch.jobs()}
-            ran = {name.split(".")[1] for name in head.script(answers, "read the jobs' answers").split()}
-            for node, job_id in list(waiting.items()):
-                state = states.get(node)
-                if node in ran:
-                    results[node] = ""
-                    del waiting[node]
-                elif ask and job_id not in jobs:
-                    log = last_lines(head.run(f"{_AS_USER} cat {stem}.{node}.log").text, 3).strip()
-                    problem = f"took a job, but its answer did not reach the shared home{f': {log}' if log else ''}"
-                    results[node] = explain(live, batch, node, state, problem)
-                    del waiting[node]
-                elif ask and jobs[job_id].state == "queued" and not (state and state.state == "idle"):
-                    results[node] = _BUSY if state and state.has_jobs else explain(live, batch, node, state)
-            if len(results) == len(nodes):
+        for waited in polls(JOIN_SECONDS, 0.3):
+            states = batch.workers() if waited or ours else states
+            if all(node in states and states[node].state != "down" for node in workers):
                 break
-        for node in waiting.keys() - results.keys():
-            results[node] = explain(live, batch, node, states.get(node), f"did not run a job in {JOB_SECONDS} s")
-    finally:
-        with suppress(BatchyardError):
-            batch.cancel(waiting.values())
-            # A batch system may write a job's log only after this, so old ones go too.
-            folder, _, name = stem.rpartition("/")
-            head.run(f"find {folder} -maxdepth 1 -name 'proof-*' '(' -name '{name}.*' -o -mmin +60 ')' -delete")
-    return {node: results[node] for node in nodes}
+        keep_drains(live, states)
+        outcome.notes += [f"{node} takes no jobs: it is drained ({held[node]})." for node in nodes if node in held]
+
+        to_try = []
+        for node in workers:
+            if node not in states or states[node].state == "down" or (states[node].state == "draining" and node in new):
+                outcome.failures[node] = explain(live, node, states.get(node))
+            elif states[node].state == "draining":
+                outcome.notes.append(f"{node} takes no jobs: it is drained ({states[node].reason}).")
+            elif (
+                node in new
+                or outcome.changes[node]
+                or node in ours
+                or (live.head in nodes and outcome.changes[live.head])
+            ):
+                to_try.append(node)
+        if not workers and live.head in nodes and outcome.changes[live.head]:  # any worker can show that the head works
+            to_try = [node for node in live.running if node in states and states[node].state == "idle"][:1]
+        for node in to_try:
+            live.progress.step(node, "running a job")
+        for node, result in trial.run(to_try, states).items():
+            if isinstance(result, BatchyardError):
+                outcome.failures[node] = result
+            elif not result:
+                outcome.proven.append(node)
+            live.progress.step(
+                node, "failed" if node in outcome.failures else f"ready, {result or 'ran a job'}", last=True
+            )
+        # A machine that fails its job would fail the users' too.
+        batch.drain([node for node in to_try if node in new and node in outcome.failures], f"{OURS}it failed its proof")
+        if fresh := {node: machine for node, machine in new.items() if node not in outcome.failures}:
+            batch.admit([live.link(node) for node in fresh])
+            ledgers.append(live.link(live.head), Ledger(proven=fresh))

@@ -1,7 +1,7 @@
 """Deletes images that are no longer needed, from the cache and from the site."""
 
 from batchyard.images import cache
-from batchyard.lifecycle.decide import order_of
+from batchyard.lifecycle.images import order_of
 from batchyard.lifecycle.live import LiveCluster
 from batchyard.lifecycle.up import Confirm
 
@@ -9,6 +9,8 @@ from batchyard.lifecycle.up import Confirm
 def prune(live: LiveCluster, confirm: Confirm, *, everything: bool = False) -> list[str]:
     """A machine never depends on the cache, and the site keeps its copy of every image that one of them uses."""
     keep = {machine.tags.image for machine in live.observation.machines.values()}
+    if (record := live.observation.record) and not everything:
+        keep |= record.image_keys
     for node in live.members:
         if not everything or node in live.observation.machines:
             keep.update(order_of(live, node).keys)

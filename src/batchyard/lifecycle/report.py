@@ -41,9 +41,10 @@ def _is_made(change: Change) -> bool:
 
 
 def _lines(changes: list[Change]) -> Iterator[str]:
-    if _is_made(changes[0]):
-        yield f"  + create machine ({changes[0].reason})"
-        kinds = Counter(change.kind for change in changes[1:] if change.kind != "service")
+    if made := next(filter(_is_made, changes), None):
+        yield f"  + {'create' if made is changes[0] else 'replace'} machine ({made.reason})"
+        yield from (f"  ~ grow {change.reason}" for change in changes if change.action == "grow")
+        kinds = Counter(change.kind for change in changes if change.kind not in ("service", MACHINE))
         if kinds:
             yield f"  + set up {', '.join(counted(number, kind) for kind, number in kinds.items())}"
         if services := [change.name for change in changes if change.kind == "service"]:
@@ -79,18 +80,20 @@ def command_prefix(live: LiveCluster) -> str:
     return shlex.join(words)
 
 
-def summary_lines(live: LiveCluster, outcome: Outcome) -> Iterator[str]:
+def summary_lines(live: LiveCluster, outcome: Outcome, command: str = "") -> Iterator[str]:
+    """Only `up` has looked at all nodes, so any other `command` speaks of its own work."""
     yield from problem_lines(outcome)
-    seconds = f"{live.progress.elapsed:.1f} s"
+    seconds, done = f"{live.progress.elapsed:.1f} s", f"The {command} is done" if command else f"{live.name} is ready"
     if outcome.failures:
-        yield f"{live.name} is not ready: {listed(outcome.failures)} failed."
+        yield f"{done.replace(' is ', ' is not ')}: {listed(outcome.failures)} failed."
         return
     if not outcome.changed and not outcome.proven:
-        yield f"{live.name} is ready, and nothing differed on {counted(len(outcome.changes), 'node')} ({seconds})."
+        looked_at = "" if command else f" on {counted(len(outcome.changes), 'node')}"
+        yield f"{done}, and nothing differed{looked_at} ({seconds})."
         return
     ran = f", and a job ran on {listed(outcome.proven, 4)}" if outcome.proven else ""
-    yield f"{live.name} is ready: {counted(len(outcome.changed), 'node')} changed{ran} ({seconds})."
-    if not any(_is_made(change) for changes in outcome.changes.values() for change in changes):
+    yield f"{done}: {counted(len(outcome.changed), 'node')} changed{ran} ({seconds})."
+    if command or not any(map(_is_made, outcome.changes.get(live.head, ()))):
         return
     users = [user.name for user in live.wanted(live.head).of(User) if user.name != PROOF_USER]
     steps = {"status": "see the nodes", f"ssh {live.head}": "log in as root"}

@@ -1,12 +1,14 @@
 """Each node's machine and its place in the batch system, from one query to each."""
 
-from dataclasses import dataclass
+import time
+from dataclasses import dataclass, replace
 from typing import Any
 
 from batchyard.batch.protocol import Worker
 from batchyard.lifecycle.live import LiveCluster
 from batchyard.model import query
 from batchyard.model.errors import BatchyardError
+from batchyard.model.layout import pool_of
 from batchyard.providers.protocol import MachineState, Observation, SiteUnreachableError
 
 
@@ -19,6 +21,8 @@ class NodeStatus:
     machine: MachineState
     batch: str | None
     reason: str = ""
+    image: str | None = None
+    image_age: float | None = None  # seconds since its packages were fetched
 
 
 def status(live: LiveCluster) -> tuple[list[NodeStatus], list[str]]:
@@ -36,11 +40,13 @@ def status(live: LiveCluster) -> tuple[list[NodeStatus], list[str]]:
         except BatchyardError as error:
             problems.append(str(error))
 
+    surplus, now = set(live.surplus), time.time()
+
     def row(node: str) -> NodeStatus:
         machine, profile = live.observation.machines.get(node), live.blueprint.slots.get(node)
         state = live.state(node) if site_answers else "unknown"
         worker = (workers or {}).get(node, Worker("down", reason="it has not joined"))
-        batch, reason = None, "" if profile else "no longer declared"
+        batch, reason = None, "no longer a member" if node in surplus else ""
         if (profile and profile.is_worker) or node in (workers or {}):
             if state in ("absent", "stopped"):
                 batch = "down"
@@ -48,9 +54,11 @@ def status(live: LiveCluster) -> tuple[list[NodeStatus], list[str]]:
                 batch, reason = ("unknown", reason) if workers is None else (worker.state, worker.reason or reason)
         record = live.observation.record
         address = record.addresses.get(node) if record else None
-        return NodeStatus(
-            node, node.rpartition("-")[0], address, machine.host if machine else None, state, batch, reason
-        )
+        found = NodeStatus(node, pool_of(node), address, None, state, batch, reason)
+        if not machine:
+            return found
+        age = round(now - machine.tags.baked) if machine.tags.baked else None
+        return replace(found, host=machine.host, image=machine.tags.image, image_age=age)
 
     return [row(node) for node in (*live.members, *live.surplus)], problems
 

@@ -1,6 +1,7 @@
 """Makes a cluster what its inventory declares, and proves that it works."""
 
 from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
@@ -11,22 +12,22 @@ from batchyard.converge.diffs import with_diffs
 from batchyard.converge.ledger import Ledger
 from batchyard.converge.probe import Seen, probe
 from batchyard.images.bakery import Bakery
-from batchyard.lifecycle import machines, proof
+from batchyard.lifecycle import images, machines, proof
 from batchyard.lifecycle.access import refresh_known_hosts
-from batchyard.lifecycle.decide import Decision, bakes, decide, has_members
+from batchyard.lifecycle.decide import Decision, decide, has_members
 from batchyard.lifecycle.deploys import run_deploys
-from batchyard.lifecycle.drain import drain, hold_jobs_of, refuse_to_strand_jobs, requeue_lost_jobs
+from batchyard.lifecycle.drain import DRAIN_SECONDS, drain, hold_jobs_of, refuse_to_strand_jobs, write_off
 from batchyard.lifecycle.live import LiveCluster
 from batchyard.lifecycle.outcome import Outcome
 from batchyard.lifecycle.plan import AT_ONCE, expected_ledger, ledger_gaps
 from batchyard.lifecycle.waiting import Board, Place, WaitedInVainError
 from batchyard.model.errors import BatchyardError, InputError, listed
 from batchyard.model.resources import PHASES, Phase
-from batchyard.model.view import DATA
+from batchyard.model.view import STATE
 from batchyard.model.wanted import Need, Wanted
 from batchyard.providers.boot import await_ssh
 from batchyard.ssh.link import UnreachableError
-from batchyard.tasks import Task, each
+from batchyard.tasks import Once, Task, each
 
 Confirm = Callable[[str], None]
 
@@ -44,27 +45,65 @@ def up(
     at_once: int = AT_ONCE,
 ) -> Outcome:
     """A node's failure is in the outcome, and stops no other. `confirm` raises to save machines from destruction."""
-    if lacking := decide(live, only).refusal:
-        raise lacking
-    ledger_gaps(live, Ledger())
-    with live.changing():
+    check(live, only)
+    with live.changing("up"):
         decision = decide(live, only)
         if decision.remove:
-            confirm(f"This destroys {listed(decision.remove)}, which the inventory no longer declares.")
-        if decision.create and live.state(live.head) == "running":
-            _refuse_moved_uids(live)
-        images = machines.bake(live, decision.create)
-        with live.claiming() as is_new:
-            decision = decide(live, only) if is_new else decision
-            run = _Run(live, decision, machines.power_on(live, decision, images), diffs)
-        each(run.nodes, run.bring_up, at_once)
-        if isinstance(refusal := run.outcome.failures.get(live.head), InputError):
-            raise refusal  # by the ledger, before any node was configured
-        run.remove_surplus()
-        if run.ledger is not None:
-            proof.ready(live, decision.nodes, run.ledger, run.outcome, whole=only is None)
-        refresh_known_hosts(live)
+            confirm(f"This destroys {listed(decision.remove)}, which {live.name} is no longer to have.")
+        return carry_out(live, decision, diffs=diffs, at_once=at_once)
+
+
+def check(live: LiveCluster, only: Collection[str] | None, replacing: Collection[str] = ()) -> Decision:
+    """Refuse all that is known not to work, before anything is touched."""
+    if lacking := (decision := decide(live, only, replacing=replacing)).refusal:
+        raise lacking
+    ledger_gaps(live, Ledger())
+    if replacing and live.state(live.head) == "running":
+        _refuse_moved_uids(live)
+    return decision
+
+
+def _start(live: LiveCluster, decision: Decision, *, upgrading: bool = False, diffs: bool = False) -> "_Run":
+    if lacking := decision.refusal:
+        raise lacking
+    settled, outcome = images.settle(live, decision.create), Outcome(notes=list(decision.notes))
+    if live.state(live.head) == "running":
+        with suppress(BatchyardError):  # a worker that has restarted also settles its jobs by itself, if later
+            write_off(live, decision.start, "prove it, as it was off", outcome)
+    with live.claiming() as is_new:
+        decision = decide(live, decision.only) if is_new else decision
+        return _Run(live, decision, machines.power_on(live, decision, settled, upgrading=upgrading), outcome, diffs)
+
+
+def carry_out(
+    live: LiveCluster,
+    decision: Decision,
+    *,
+    upgrading: bool = False,
+    diffs: bool = False,
+    at_once: int = AT_ONCE,
+    drain_seconds: float = DRAIN_SECONDS,
+) -> Outcome:
+    """The work of `up`, for a caller that holds the lock."""
+    if decision.only is None and decision.create and live.state(live.head) == "running":
+        _refuse_moved_uids(live)
+    run = _start(live, decision, upgrading=upgrading, diffs=diffs)
+    run.bring_up_all(at_once)
+    if isinstance(refusal := run.outcome.failures.get(live.head), InputError):
+        raise refusal  # by the ledger, before any node was configured
+    if run.ledger is not None:
+        proof.ready(live, decision.nodes, run.ledger, run.outcome)
+    for node in decision.nodes:
+        if node not in run.outcome.failures and (run.outcome.changes[node] or node in run.outcome.proven):
+            live.journal.note("ready", node)
+    run.remove_surplus(drain_seconds)
+    refresh_known_hosts(live)
     return run.outcome
+
+
+def bare_head(live: LiveCluster) -> None:
+    """Have the head running with its volumes mounted. On a new machine, nothing else is started."""
+    _start(live, decide(live, [live.head])).install(live.head)
 
 
 def _refuse_moved_uids(live: LiveCluster) -> None:
@@ -79,7 +118,9 @@ def _is_unconfigured(wanted: Wanted, seen: Seen) -> bool:
 
 
 class _Run:
-    def __init__(self, live: LiveCluster, decision: Decision, powering: dict[str, Task[None]], diffs: bool) -> None:
+    def __init__(
+        self, live: LiveCluster, decision: Decision, powering: dict[str, Task[None]], outcome: Outcome, diffs: bool
+    ) -> None:
         self._live = live
         self._decision = decision
         self._powering = powering
@@ -88,12 +129,35 @@ class _Run:
         self.nodes = sorted([*decision.servers, *decision.nodes], key=lambda node: node != live.head)
         self._board = Board(self.nodes, live.progress)
         self._ledger_open = Need(live.head, "the ledger")
+        self._once = Once()
+        self._remade = [node for node in decision.create if node != live.head]
         self.ledger: Ledger | None = None
-        self.outcome = Outcome(notes=list(decision.notes))
+        self.outcome = outcome
         for node in self.nodes:
             self.outcome.changes[node] = []
 
-    def bring_up(self, node: str) -> None:
+    def bring_up_all(self, at_once: int) -> None:
+        """Lost jobs are queued again while the new machines boot, and even if they do not."""
+        requeueing = Task(lambda: self._requeue_lost_jobs(self._remade))
+        each(self.nodes, self._bring_up, at_once)
+        requeueing.wait()
+
+    def _requeue_lost_jobs(self, nodes: list[str]) -> None:
+        """Before the new machines join. A server that finds jobs missing there might drop them."""
+
+        def work() -> None:
+            if nodes and self._await_ledger().proven:
+                self._await_head(nodes[0])
+                self._live.lock.check()
+                write_off(self._live, nodes, "prove its new machine", self.outcome)
+
+        self._once(nodes[0] if nodes else None, work)
+
+    def install(self, node: str) -> None:
+        self._boot(node)
+        self._install(node, probe(self._live.link(node), self._live.wanted(node)))
+
+    def _bring_up(self, node: str) -> None:
         well = False
         try:
             with self.outcome.catching(node):
@@ -112,8 +176,8 @@ class _Run:
         seconds = live.blueprint.site.boot_timeout
         if node in self._powering:
             self._powering[node].result()
-            self.outcome.changes[node] += filter(None, [self._decision.machine_change(node)])
-        else:
+        self.outcome.changes[node] += self._decision.machine_changes(node)
+        if node not in self._powering:
             try:
                 live.link(node).client(patience=3)
                 return
@@ -123,33 +187,36 @@ class _Run:
         if vendor:
             live.link(node).run("cloud-init status --wait", seconds=seconds)
 
+    def _announce(self, node: str, changes: Sequence[Change], seen: Seen) -> None:
+        live, packages = self._live, [change.name for change in changes if change.kind in ("package", "build")]
+        live.lock.check()
+        live.progress.step(node, f"installing {listed(packages, 4)}" if packages else "configuring")
+        if self._diffs and node not in self._decision.create:
+            changes = with_diffs(changes, live.link(node), live.wanted(node), seen, self.ledger or Ledger())
+        self.outcome.changes[node] += changes
+
+    def _install(self, node: str, seen: Seen) -> Seen:
+        live, target = self._live, self._live.target(node)
+        supply = partial(self._bakery.build, system=target.system, node=None if images.bakes(live, node) else target)
+        return stages.install(target, live.wanted(node), seen, partial(self._announce, node), supply)
+
     def _converge(self, node: str, *, whole: bool) -> None:
         """All of the node, or only its lists of members."""
         live = self._live
         wanted, target = live.wanted(node), live.target(node)
         seen = probe(target.link, wanted)
-
-        def announce(changes: Sequence[Change], seen: Seen) -> None:
-            packages = [change.name for change in changes if change.kind in ("package", "build")]
-            live.progress.step(node, f"installing {listed(packages, 4)}" if packages else "configuring")
-            if self._diffs and node not in self._decision.create:
-                changes = with_diffs(changes, target.link, wanted, seen, self.ledger or Ledger())
-            self.outcome.changes[node] += changes
-
         if whole:
-            supply = partial(self._bakery.build, system=target.system, node=None if bakes(live, node) else target)
-            seen = stages.install(target, wanted, seen, announce, supply)
+            seen = self._install(node, seen)
         ledger = (self._open_ledger() if node == live.head else self._await_ledger()).read_by(live.identity(node))
         phases: Collection[Phase] = PHASES if whole else ["join"]
         changes = compare(wanted, seen, ledger, phases)
         still_busy = self._protect_jobs(node, changes)
         if still_busy:
             changes = harmless(changes, wanted)
-        if node != live.head and node in ledger.proven and _is_unconfigured(wanted, seen):
-            self._await_head(node)
-            requeue_lost_jobs(live, node)
+        if node != live.head and live.blueprint.slots[node].is_worker and _is_unconfigured(wanted, seen):
+            self._requeue_lost_jobs(self._remade if node in self._decision.create else [node])
         if changes:
-            announce(changes, seen)
+            self._announce(node, changes, seen)
         place = Place(self._board, node)
         stages.configure(target, wanted, seen, ledger, changes, phases, place, complete=whole and not still_busy)
         if still_busy:
@@ -161,7 +228,7 @@ class _Run:
     def _open_ledger(self) -> Ledger:
         head = self._live.link(self._live.head)
         if (ledger := ledgers.read(head)) is None:
-            raise BatchyardError(f"{head.name} has no data volume at {DATA}")
+            raise BatchyardError(f"{head.name} has no state volume at {STATE}")
         gaps = ledger_gaps(self._live, ledger)
         if (system := self._live.blueprint.batch_system or "none") != ledger.batch_system:
             refuse_to_strand_jobs(self._live, ledger.batch_system)
@@ -200,23 +267,25 @@ class _Run:
         except BatchyardError as error:
             return error
 
-    def remove_surplus(self) -> None:
+    def remove_surplus(self, drain_seconds: float) -> None:
         live, nodes = self._live, self._decision.remove
+        if not nodes:
+            return
         with self.outcome.catching(*nodes):
             # A server that could not take up its new list of members may still need the old ones.
-            for server in self.outcome.failures if nodes else ():
+            for server in list(self.outcome.failures):
                 if server == live.head or (
                     has_members(live, server) and any(live.observation.machines[node].tags.volumes for node in nodes)
                 ):
                     raise WaitedInVainError(server)
-            self.outcome.failures |= drain(live, nodes, "destroy it")
+            self.outcome.failures |= drain(live, nodes, "destroy it", drain_seconds)
             if emptied := [node for node in nodes if node not in self.outcome.failures]:
-                live.provider.open(live.progress)
                 machines.remove(live, emptied)
                 for node in emptied:
-                    self.outcome.changes[node] += filter(None, [self._decision.machine_change(node)])
-                live.look()
-                live.provider.claim(live.wanted_record(), [])
+                    self.outcome.changes[node] += self._decision.machine_changes(node)
+                if workers := write_off(live, emptied, "destroy it", self.outcome):
+                    live.scheduler().leave(workers)
+                live.amend(**dict(live.wanted_record()))
                 each([node for node in self.nodes if has_members(live, node)], self._update_members)
 
     def _update_members(self, server: str) -> None:

@@ -10,6 +10,7 @@ from testinfra.host import Host
 from batchyard.lifecycle import proof
 from batchyard.lifecycle.live import LiveCluster
 from batchyard.lifecycle.plan import AT_ONCE, plan
+from batchyard.lifecycle.trial import Trial, explain
 from batchyard.model.checks import Listening, Succeeds
 from batchyard.model.errors import BatchyardError, last_lines, listed
 from batchyard.model.resources import Service
@@ -114,8 +115,9 @@ def _jobs(live: LiveCluster, sound: list[str]) -> list[Verdict]:
                 if node not in sound:  # a job would wait for minutes, and get the worker marked as down
                     results[node] = BatchyardError("not tried, as the node or one of its services is down")
                 elif node not in states or states[node].state not in ("idle", "busy"):
-                    results[node] = proof.explain(live, batch, node, states.get(node))
-            results |= proof.run_jobs(live, batch, [node for node in workers if node not in results], states)
+                    results[node] = explain(live, node, states.get(node))
+            with Trial(live) as trial:
+                results |= trial.run([node for node in workers if node not in results], states)
     except BatchyardError as error:
         return [Verdict("the batch system answers", False, str(error))]
     return [

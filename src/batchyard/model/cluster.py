@@ -12,6 +12,8 @@ from batchyard.model.schema import Name, Schema, Size, Source, matching, refusal
 
 MOST_NODES = 10_000
 DATA_VOLUME = "data"
+# Apart from the homes, so that nobody who fills those can stop the scheduler.
+STATE_VOLUME = "state"
 
 VolumeName = Annotated[str, matching(r"[a-z][a-z0-9]{0,15}", "a name of up to 16 lower-case letters and digits")]
 
@@ -64,6 +66,10 @@ class Pool(Declaration):
     image: str | None = None
     site: str | None = None
     attributes: dict[str, Any] = Field(default_factory=dict)
+
+    @property
+    def is_elastic(self) -> bool:
+        return self.count[0] != self.count[1]
 
     @property
     def slots(self) -> list[str]:

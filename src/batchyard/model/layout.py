@@ -9,7 +9,7 @@ _RESERVED = 3  # the network, its router and its broadcast address
 
 
 def members(pools: Iterable[Pool], existing: Collection[str]) -> list[str]:
-    """The machines that exist in a pool's slots, topped up from the lowest free slot to its least count."""
+    """The nodes that exist in a pool's slots, topped up from the lowest free slot to its least count."""
     names = []
     for pool in pools:
         slots = pool.slots
@@ -23,9 +23,13 @@ def members(pools: Iterable[Pool], existing: Collection[str]) -> list[str]:
     return names
 
 
+def pool_of(node: str) -> str:
+    return node.rpartition("-")[0]
+
+
 def in_natural_order(nodes: Iterable[str]) -> list[str]:
     """`worker-2` before `worker-10`."""
-    return sorted(nodes, key=lambda node: (node.rpartition("-")[0], len(node), node))
+    return sorted(nodes, key=lambda node: (pool_of(node), len(node), node))
 
 
 def capacity(subnet: IPv4Network) -> int:

@@ -131,7 +131,7 @@ class Template(Entry):
 
 @dataclass(frozen=True, kw_only=True)
 class Directory(Owned):
-    """With `once`, it is made and then left to its owner. With `recursive`, a new owner gets its content too."""
+    """With `once`, it is made and then left to its owner. With `recursive`, a new owner gets the old one's files."""
 
     kind = "directory"
     mode: int = 0o755

@@ -2,6 +2,7 @@
 
 import os
 import re
+import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -106,6 +107,27 @@ def shown_size(size: int) -> str:
     return f"{size / GIB:.1f}".removesuffix(".0") + "G" if size >= GIB else f"{size // MIB}M"
 
 
+_SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
+
+
+def parse_duration(value: object) -> float:
+    """Seconds, from `90s`, `10 min`, `1.5h` or `30d`. A bare number is seconds."""
+    units = r"(?:(s)(?:ec(?:ond)?s?)?|(m)(?:in(?:ute)?s?)?|(h)(?:ours?)?|(d)(?:ays?)?)?"
+    if not (found := re.fullmatch(rf"\s*(\d{{1,9}}(?:\.\d+)?)\s*{units}\s*", str(value), re.IGNORECASE)):
+        raise ValueError(f'{value!r:.60} is not a time such as "90s", "10m", "2h" or "30d"')
+    return float(found[1]) * _SECONDS[next(filter(None, found.groups()[1:]), "s").lower()]
+
+
+def shown_duration(seconds: float) -> str:
+    unit = next((unit for unit, length in _SECONDS.items() if seconds >= 2 * length), "s")
+    return f"{max(seconds, 0) / _SECONDS[unit]:.0f}{unit}"
+
+
+def shown_time(at: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(at))
+
+
+Duration = Annotated[float, BeforeValidator(parse_duration), WithJsonSchema({"type": "time"})]
 Size = Annotated[int, BeforeValidator(parse_size), WithJsonSchema({"type": "size"})]
 Name = Annotated[
     str, matching(r"[a-z]([a-z0-9-]{0,28}[a-z0-9])?", "a name of up to 30 lower-case letters, digits and hyphens")

@@ -6,11 +6,12 @@ from ipaddress import IPv4Network
 from typing import Any, NamedTuple
 
 from batchyard.model.blueprint import Profile
-from batchyard.model.cluster import DATA_VOLUME
+from batchyard.model.cluster import DATA_VOLUME, STATE_VOLUME, Pool
 from batchyard.model.errors import InputError, listed
 from batchyard.model.wanted import Need
 
 DATA = f"/srv/{DATA_VOLUME}"
+STATE = f"/srv/{STATE_VOLUME}"
 # An ordinary account with no login, for the jobs that prove a worker.
 PROOF_USER = "batchyard"
 # Containers cannot mount NFS. Each finds the head's folder of homes here instead.
@@ -56,6 +57,7 @@ class Topology:
     admin_keys: tuple[str, ...]
     batch_system: str | None
     leaving: tuple[Peer, ...]  # no longer declared, but not yet destroyed: their jobs still need the servers
+    elastic: tuple[Profile, ...] = ()  # the pools that may grow, even from no node
 
 
 class ClusterView:
@@ -81,6 +83,9 @@ class ClusterView:
             for node in self._topology.nodes.values()
             if (role is None or role in node.roles) and (recipe is None or recipe in node.profile.recipes)
         ]
+
+    def elastic_pools(self, *, recipe: str) -> list[Pool]:
+        return [profile.pool for profile in self._topology.elastic if recipe in profile.recipes]
 
     def admitted(self, *, recipe: str | None = None) -> list[Peer]:
         """For a server's list of members: those of `all`, and the machines that are still to be removed."""
@@ -111,7 +116,7 @@ class NodeView:
         self.cpus = node.cpus
         self.memory = node.memory
         self.disk = node.profile.pool.disk
-        self.volumes = tuple(node.profile.volumes)
+        self.volumes = node.profile.volumes
         self.is_head = node.profile.is_head
         self.is_container = topology.containers
         self.personal = False

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from batchyard.model import attributes, layout
 from batchyard.model.blueprint import Blueprint, Profile
-from batchyard.model.cluster import DATA_VOLUME, Cluster, Pool
+from batchyard.model.cluster import DATA_VOLUME, STATE_VOLUME, Cluster, Pool
 from batchyard.model.errors import InputError, listed, unknown
 from batchyard.model.role import expand
 from batchyard.model.schema import GIB, MIB, Source, shown_size
@@ -13,7 +13,7 @@ from batchyard.model.site import Site, VendorImage
 from batchyard.model.system import SYSTEMS, System
 from batchyard.project.files import Project
 
-DATA_SIZE = 20 * GIB
+HEAD_VOLUMES = {DATA_VOLUME: 20 * GIB, STATE_VOLUME: 10 * GIB}
 LEAST_MEMORY = 256 * MIB
 LEAST_DISK = 2 * GIB
 
@@ -24,7 +24,7 @@ def resolve(cluster: Cluster) -> Blueprint:
     profiles = [_profile(pool, cluster, project, site, site_source) for pool in cluster.pools]
     slots = {name: profile for profile in profiles for name in profile.pool.slots}
     head, batch_system = _head(slots)
-    slots[head] = replace(slots[head], is_head=True, volumes={DATA_VOLUME: DATA_SIZE, **slots[head].volumes})
+    slots[head] = replace(slots[head], is_head=True, volumes=HEAD_VOLUMES | dict(slots[head].volumes))
 
     if site.subnet and (room := layout.capacity(site.subnet)) < len(slots):
         raise InputError(

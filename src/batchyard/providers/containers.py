@@ -12,7 +12,8 @@ from batchyard.model.errors import InputError
 from batchyard.model.view import CONTAINER_HOMES
 from batchyard.progress import Progress
 from batchyard.providers.lab.client import LAB_MASKS, Lab, free_lab_subnet
-from batchyard.providers.protocol import Image, Machine, MachineState, Observation, Shape, foreign
+from batchyard.providers.lab.locks import LockFile
+from batchyard.providers.protocol import Image, LockStore, Machine, MachineState, Observation, Shape, foreign
 from batchyard.providers.seed import Seed
 from batchyard.providers.stored import Record, Tags
 from batchyard.ssh.gateway import Gateway
@@ -33,6 +34,7 @@ class Containers:
         self._folder = lab.folder / "containers" / cluster
         self._bridge = ("bake" if cluster.startswith("_") else "by") + hashlib.sha256(cluster.encode()).hexdigest()[:10]
         self.gateway: Gateway = lab
+        self.locks: LockStore = LockFile(lab.folder / "locks" / f"{cluster}@containers")
 
     def _inside(self, *parts: str) -> str:
         """A path as the supervisor's scripts take it: relative to the lab's folder."""
@@ -91,6 +93,14 @@ class Containers:
         self._lab.run("bridge", self._bridge, f"{layout.router(record.subnet)}/{record.subnet.prefixlen}")
         return record
 
+    def holds(self, image: Image) -> bool:
+        return all(map(self._lab.has_unpacked, image.layers))
+
+    def grow(self, shape: Shape) -> None:
+        if tags := self._tags(shape.node):  # a container's disks have no limit
+            grown = tags.model_copy(update={"disk": shape.disk})
+            store(self._folder / "machines" / shape.node / "tags.json", grown.model_dump_json())
+
     def create(self, shape: Shape, image: Image, admin_keys: Sequence[str]) -> Machine:
         folder = self._folder / "machines" / shape.node
         if folder.exists():
@@ -119,6 +129,15 @@ class Containers:
 
     def shut_down(self, node: str) -> None:
         self._lab.terminate(self._inside("machines", node))
+
+    def keep_disk(self, node: str, label: str) -> str:
+        record, name = self._record(), f"volumes/{node}.kept-{label}"
+        if not (record and (self._folder / "machines" / node / "upper").exists()):
+            return ""
+        store(self._folder / "record.json", record.owning([], [name]).model_dump_json())
+        self._lab.run("kill", self._inside("machines", node))
+        self._lab.run("keep", self._inside("machines", node), self._inside(name))
+        return str(self._folder / name)
 
     def _remove(self, name: str) -> None:
         self._lab.run("remove", self._inside(name))

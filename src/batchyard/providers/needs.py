@@ -16,6 +16,7 @@ PURPOSES = {
     "containers": "containers, and baking images",
     "libvirt": "libvirt sites",
     "lab": "VMs in the lab",
+    "backup": "backup and restore",
     "tests": "batchyard's own tests",
 }
 
@@ -69,6 +70,7 @@ NEEDS = (
         ("libvirt-dev", "pkg-config", "gcc", "libc6-dev", *_python_headers()),
         pip="libvirt-python>=9",
     ),
+    _program("rclone", "rclone", "backup"),
     _program("shellcheck", "shellcheck", "tests"),
     _program("git", "git", "tests"),
     _program("gpg-agent", "gpg-agent", "tests"),

@@ -2,6 +2,7 @@
 
 import io
 import json
+import time
 import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -41,6 +42,9 @@ class Seed:
             memory=self.shape.memory,
             disk=self.shape.disk,
             volumes=tuple(self.shape.volumes),
+            system=image.system,
+            made=time.time(),
+            baked=image.baked,
         )
 
     def archive(self) -> bytes:

@@ -1,4 +1,4 @@
-"""What batchyard stores at a provider: tags on each machine, and one record per cluster. Neither holds a secret."""
+"""What batchyard stores at a provider: tags on each machine, and a record and a lock per cluster. None is secret."""
 
 import json
 from collections.abc import Iterable
@@ -29,6 +29,53 @@ class Stored(BaseModel):
             raise BatchyardError(f"what batchyard stored in {place} is damaged") from None
 
 
+class Part(BaseModel):
+    model_config = ConfigDict(frozen=True, defer_build=True)
+
+
+class Baked(Part):
+    """An image, as the image cache and the site know it."""
+
+    key: str
+    system: str
+    layers: tuple[str, ...] = ()  # a vendor's image has none
+    disk: str = ""  # the file's name, for VMs
+    edition: str = ""  # tells apart bakes of the same recipes
+    at: float = 0  # when its packages were fetched
+
+
+class PoolImages(Part):
+    current: Baked
+    previous: Baked | None = None
+    on_trial: bool = False  # until a canary has passed, only `upgrade` uses the current one
+    rolled_back: bool = False
+    rejected: str = ""  # the key that was declared when the pool was rolled back
+    since: float = 0
+
+
+class Revision(Part):
+    """The project as it was applied."""
+
+    digest: str
+    commit: str = ""
+    uncommitted: dict[str, str] = {}  # git's hash of each such file; empty for one that was deleted
+    earlier: tuple[str, ...] = ()  # digests that were applied before
+    clone: str
+    by: str
+    at: float
+
+
+class Holder(Stored):
+    """Who has a cluster's lock. Its `cluster_id` is a token of this holding alone."""
+
+    who: str
+    doing: str
+    since: float
+    machine: str
+    pid: int
+    beat: int = 0
+
+
 class Tags(Stored):
     node: str
     address: str
@@ -38,6 +85,9 @@ class Tags(Stored):
     memory: int
     disk: int
     volumes: tuple[str, ...] = ()
+    system: str = ""
+    made: float = 0
+    baked: float = 0
 
 
 class Record(Stored):
@@ -46,6 +96,18 @@ class Record(Stored):
     addresses: dict[str, str] = {}
     disks: tuple[str, ...] = ()  # the provider's names for what goes with a machine
     volumes: tuple[str, ...] = ()  # and for what outlives it
+    sizes: dict[str, int] = {}  # of the volumes, as `node.name`
+    members: tuple[str, ...] = ()  # so that one whose machine is lost stays one
+    leaving: tuple[str, ...] = ()  # that an elastic pool has given up, until they are destroyed
+    drained: dict[str, str] = {}  # by an administrator, with the reason
+    images: dict[str, PoolImages] = {}
+    revision: Revision | None = None
+
+    @property
+    def image_keys(self) -> set[str]:
+        """All that a rebuild or a rollback may need."""
+        kept = [baked for pool in self.images.values() for baked in (pool.current, pool.previous) if baked]
+        return {key for baked in kept for key in (baked.key, *baked.layers)}
 
     def owning(self, disks: Iterable[str], volumes: Iterable[str]) -> Self:
         more = {"disks": (*self.disks, *disks), "volumes": (*self.volumes, *volumes)}

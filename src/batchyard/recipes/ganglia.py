@@ -4,7 +4,7 @@ from pydantic import Field
 
 from batchyard.model.checks import Listening, Page, Roster, Succeeds
 from batchyard.model.recipe import Attributes, Yields, recipe
-from batchyard.model.resources import Command, Directory, Link, Package, Service, Template
+from batchyard.model.resources import Command, Directory, File, Link, Package, Service, Template
 from batchyard.model.view import DATA, NodeView
 from batchyard.recipes.selinux import selinux_allows
 from batchyard.recipes.volumes import needs_volume
@@ -68,6 +68,12 @@ def collector(node: NodeView, settings: Settings) -> Yields:
     yield Service("gmetad", restart_on=[config])
     yield Listening(GMETAD_PORT)
     agents = tuple(peer.name for peer in node.cluster.all(recipe="ganglia.agent"))
+    admitted = "".join(f"{peer.name}\n" for peer in node.cluster.admitted(recipe="ganglia.agent"))
+    yield (members := File("/etc/ganglia/members", admitted, phase="join"))
+    # Neither daemon can be told to drop a host. The others are back with their next heartbeat.
+    known, daemons = "/etc/ganglia/members.known", node.os.pick(debian="ganglia-monitor gmetad", el="gmond gmetad")
+    forget = f"! grep -qsvxFf {members.name} {known} || systemctl restart {daemons}; cp {members.name} {known}"
+    yield Command("have Ganglia forget removed nodes", run=forget, on_change=[members], phase="join")
     yield Roster("Ganglia", _HEARD.format(port=settings.port), agents)
 
 

@@ -4,7 +4,7 @@ from batchyard.model.checks import Listening, Succeeds
 from batchyard.model.errors import InputError, listed
 from batchyard.model.recipe import Attributes, Yields, recipe
 from batchyard.model.resources import Command, Directory, Link, Package, Service, Template
-from batchyard.model.view import CONTAINER_HOMES, DATA, PROOF_USER, NodeView
+from batchyard.model.view import CONTAINER_HOMES, DATA, PROOF_USER, STATE, NodeView
 from batchyard.recipes.selinux import selinux_allows
 from batchyard.recipes.volumes import needs_volume
 
@@ -48,9 +48,9 @@ def _serve(node: NodeView) -> Yields:
     yield Directory(HOMES)
     for name in (*users, PROOF_USER):
         yield Directory(f"{HOMES}/{name}", owner=name, group=name, mode=0o700, once=True)
-    config = Template("/etc/nfs.conf.d/batchyard.conf", "home/nfs.conf.j2", phase="install")
+    config = Template("/etc/nfs.conf.d/batchyard.conf", "home/nfs.conf.j2", state=STATE, phase="install")
     after_volume = needs_volume("nfs-server")
-    yield from (config, after_volume)
+    yield from (config, after_volume, needs_volume("nfsdcld", STATE))
     if node.is_container:
         return
     clients = [peer.address for peer in node.cluster.admitted(recipe="home") if peer.name != node.cluster.head.name]

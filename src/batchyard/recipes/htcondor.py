@@ -5,7 +5,7 @@ from typing import Annotated
 from pydantic import Field
 
 from batchyard.model.checks import Listening, Succeeds
-from batchyard.model.cluster import DATA_VOLUME, VolumeName
+from batchyard.model.cluster import STATE_VOLUME, VolumeName
 from batchyard.model.recipe import Attributes, Yields, recipe
 from batchyard.model.resources import Command, Directory, File, Package, Service, Template
 from batchyard.model.schema import MIB, Line, Url, matching
@@ -38,9 +38,9 @@ def _condor(node: NodeView, settings: Settings) -> Yields:
     if url := settings.repository or usual:
         yield from repository(node, "htcondor", url, settings.key, f"{node.os.codename} main")
     yield Package("condor")
-    volume = node.volume(DATA_VOLUME if node.is_head else settings.volume) if parts != ["execute"] else None
+    volume = node.volume(STATE_VOLUME if node.is_head else settings.volume) if parts != ["execute"] else None
     if volume:
-        yield Directory(f"{volume}/htcondor", owner="condor", group="condor")
+        yield Directory(f"{volume}/htcondor", owner="condor", group="condor", recursive=True)
     for part in ("fitness", "start-job") if "execute" in parts else ():
         yield Template(f"/usr/local/libexec/htcondor-{part}", f"htcondor/{part}.sh.j2", mode=0o755, phase="install")
     yield Template(

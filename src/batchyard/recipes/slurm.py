@@ -9,11 +9,11 @@ from batchyard.model.cluster import MOST_NODES
 from batchyard.model.recipe import Attributes, Yields, recipe
 from batchyard.model.resources import Command, Directory, File, Package, Service, Template
 from batchyard.model.schema import MIB, matching
-from batchyard.model.view import DATA, NodeView
+from batchyard.model.view import STATE, NodeView
 from batchyard.recipes.builds import environment
 from batchyard.recipes.volumes import needs_volume
 
-STATE = f"{DATA}/slurm"
+_STATE = f"{STATE}/slurm"
 SERVER_PORT, WORKER_PORT = 6817, 6818
 _CHECK = "/usr/local/sbin/check-slurm-conf"
 
@@ -49,22 +49,24 @@ def server(node: NodeView, settings: Settings) -> Yields:
     config = Template(
         "/etc/slurm/slurm.conf",
         "slurm/slurm.conf.j2",
-        validate=f'{_CHECK} "$1" {STATE}',
+        validate=f'{_CHECK} "$1" {_STATE}',
         cluster=node.cluster.name,
         head=node.cluster.head,
-        state=STATE,
+        state=_STATE,
+        elastic=node.cluster.elastic_pools(recipe="slurm.worker"),
         most_nodes=MOST_NODES,
         settings=settings,
     )
     cgroup = Template("/etc/slurm/cgroup.conf", "slurm/cgroup.conf.j2")
-    unit = needs_volume("slurmctld")
-    state = Directory(STATE, owner="slurm", group="slurm", mode=0o700, recursive=True)
+    unit = needs_volume("slurmctld", STATE)
+    state = Directory(_STATE, owner="slurm", group="slurm", mode=0o700, recursive=True)
     yield Template(_CHECK, "slurm/check-conf.sh.j2", mode=0o755, phase="install")
     yield from (Package(debian="slurmctld", el="slurm-slurmctld"), config, cgroup, unit, state)
     yield Service("slurmctld", restart_on=[config, cgroup, unit])
     yield Listening(SERVER_PORT)
-    last = f"{STATE}/slurm.conf.last"  # while there is none, no worker has any settings
-    push = f"[ ! -e {last} ] || scontrol reconfigure; cp {config.name} {last}"
+    last = f"{_STATE}/slurm.conf.last"  # while there is none, no worker has any settings
+    both = f"cat {config.name} {cgroup.name}"
+    push = f"[ ! -e {last} ] || {both} | cmp -s {last} || scontrol reconfigure; {both} >{last}"
     yield Command("send Slurm's settings to the workers", run=push, on_change=[config, cgroup])
     yield Succeeds("slurmctld answers", "scontrol ping | grep -w UP")
 

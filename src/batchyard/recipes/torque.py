@@ -9,12 +9,11 @@ from batchyard.model.errors import unknown
 from batchyard.model.recipe import Attributes, Yields, recipe
 from batchyard.model.resources import Build, Command, Directory, File, Package, Service, Template
 from batchyard.model.schema import MIB, Line, Size, matching
-from batchyard.model.view import DATA, PROOF_USER, NodeView
+from batchyard.model.view import PROOF_USER, STATE, NodeView
 from batchyard.recipes.fence import fence
 from batchyard.recipes.torque_software import Software, software
 from batchyard.recipes.users import UserName
 
-STATE = f"{DATA}/torque"
 SERVER_PORT, MOM_PORT, SCHEDULER_PORT = 15001, 15002, 15004
 _ETC, _RUN, _QMGR = "/etc/batchyard/torque", "/usr/local/sbin/batchyard-torque", "/usr/local/sbin/batchyard-qmgr"
 
@@ -35,7 +34,7 @@ class Queue(Attributes):
     max_nodes: int | None = Field(default=None, ge=1, description="The most that a job may ask for.")
     max_running: int | None = Field(default=None, ge=1, description="Jobs that run at once.")
     max_running_per_user: int | None = Field(default=None, ge=1, description="The same, for each user.")
-    priority: int | None = Field(default=None, ge=-1024, le=1023, description="Higher queues are served first.")
+    priority: int | None = Field(default=None, ge=-1024, le=1022, description="Higher queues are served first.")
     users: tuple[UserName, ...] = Field(default=(), description="Who may submit. With none, everybody.")
 
     @model_validator(mode="after")
@@ -97,12 +96,13 @@ def client(node: NodeView, settings: Settings) -> Yields:
 @recipe("torque.server", Settings, batch_server="torque")
 def server(node: NodeView, settings: Settings) -> Yields:
     yield from software(node, settings, "server")
-    yield from (Directory(STATE), Template(_QMGR, "torque/qmgr.sh.j2", mode=0o755, phase="install"))
+    yield from (Directory(f"{STATE}/torque"), Template(_QMGR, "torque/qmgr.sh.j2", mode=0o755, phase="install"))
     yield from fence(node, "torque", f"{SERVER_PORT}, {SCHEDULER_PORT}", ["pbs_server"])
     yield (unit := _unit("pbs_server"))
     yield Service("pbs_server", restart_on=[unit])
     yield Listening(SERVER_PORT)
-    policy = Template(f"{_ETC}/settings", "torque/settings.j2", settings=settings)
+    elastic = node.cluster.elastic_pools(recipe="torque.worker")
+    policy = Template(f"{_ETC}/settings", "torque/settings.j2", settings=settings, elastic=elastic)
     members = Template(
         f"{_ETC}/members",
         "torque/members.j2",

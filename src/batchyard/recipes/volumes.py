@@ -1,10 +1,11 @@
-"""Mounts each of a node's volumes at /srv/<name>, and formats one that is blank."""
+"""Mounts each of a node's volumes at /srv/<name>, formats one that is blank, and fills a disk that has grown."""
 
 from batchyard.model.recipe import Attributes, Yields, recipe
-from batchyard.model.resources import Command, Service, Template
+from batchyard.model.resources import Command, File, Service, Template
 from batchyard.model.view import DATA, NodeView
 
 SCRIPT = "/usr/local/sbin/batchyard-volumes"
+_GROW = "/usr/local/sbin/batchyard-grow"
 
 
 def needs_volume(unit: str, path: str = DATA) -> Template:
@@ -25,3 +26,8 @@ def volumes(node: NodeView, settings: Attributes) -> Yields:
     yield unit
     yield Service("batchyard-volumes", restart_on=[unit], phase="install")
     yield Command("mount the volumes", run=SCRIPT, unless=f"set -- check; . {SCRIPT}", phase="install")
+    yield Template(_GROW, "volumes/grow.sh.j2", mode=0o755, phase="install")
+    if not node.is_container:
+        disks = {"/": node.disk} | {f"/srv/{name}": size for name, size in node.volumes.items()}
+        yield (sizes := File("/etc/batchyard/disk-sizes", "".join(f"{at} {size}\n" for at, size in disks.items())))
+        yield Command("fill the disks", run=f"exec {_GROW}", on_change=[sizes])

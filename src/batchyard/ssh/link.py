@@ -4,7 +4,8 @@ import io
 import logging
 import shlex
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import IO
 
@@ -143,6 +144,42 @@ class Link:
             raise BatchyardError(f"{self.name} could not {doing}:\n{last_lines(reply.err.decode(errors='replace'))}")
         return reply.text
 
+    @contextmanager
+    def holding(self, script: str, doing: str) -> Iterator[None]:
+        """Run shell that prints a line and then waits for the end of its input, which also comes if we die."""
+        try:
+            channel = self.transport().open_session()
+            channel.exec_command(line("exec", "sh", "-ec", script))
+        except (OSError, EOFError, paramiko.SSHException) as error:
+            raise UnreachableError(f"{self.name} dropped the connection: {error}") from None
+        with channel:
+            if not channel.recv(64):
+                said = channel.makefile_stderr("rb").read().decode(errors="replace")
+                raise BatchyardError(f"{self.name} could not {doing}:\n{last_lines(said)}")
+            yield
+            if channel.exit_status_ready():
+                raise BatchyardError(f"{self.name} could not {doing} for long enough")
+            channel.shutdown_write()
+            channel.recv_exit_status()
+
+    @contextmanager
+    def listening(self, serve: Callable[[paramiko.Channel], None]) -> Iterator[int]:
+        """Gives a port on the node's loopback, whose connections come to us."""
+        transport = self.transport()
+
+        def accept(channel: paramiko.Channel, *_: object) -> None:
+            Task(lambda: serve(channel))
+
+        try:
+            port = transport.request_port_forward("127.0.0.1", 0, accept)
+        except paramiko.SSHException:
+            raise BatchyardError(f"the sshd of {self.name} forbids the port forwarding that batchyard needs") from None
+        try:
+            yield port
+        finally:
+            with suppress(OSError, EOFError, paramiko.SSHException):
+                transport.cancel_port_forward("127.0.0.1", port)
+
     def close(self) -> None:
         if self._client:
             self._client.close()
@@ -166,3 +203,10 @@ def copy(source: socket.socket | paramiko.Channel, sink: socket.socket | paramik
         sink.shutdown(socket.SHUT_WR)
     except (OSError, EOFError):
         sink.close()
+
+
+def splice(client: socket.socket | paramiko.Channel, server: socket.socket | paramiko.Channel) -> None:
+    """Pass both ways, until the server has ended."""
+    asking = Task(lambda: copy(client, server))
+    copy(server, client)
+    asking.cancel()

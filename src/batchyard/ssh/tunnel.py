@@ -8,7 +8,7 @@ from typing import Self
 import paramiko
 
 from batchyard.model.errors import BatchyardError, InputError
-from batchyard.ssh.link import Link, copy
+from batchyard.ssh.link import Link, splice
 from batchyard.tasks import Task
 
 
@@ -37,9 +37,7 @@ class Tunnel:
 
     def _carry(self, stream: socket.socket) -> None:
         with stream, suppress(BatchyardError), self._channel() as channel:
-            asking = Task(lambda: copy(stream, channel))
-            copy(channel, stream)
-            asking.cancel()
+            splice(stream, channel)
 
     def serve(self) -> None:
         while True:

@@ -139,6 +139,9 @@ class Lab:
         each(layers, one)
         return ":".join(f"layers/{layer.parent.name}" for layer in reversed(layers))
 
+    def has_unpacked(self, layer: Path) -> bool:
+        return (self.folder / "layers" / layer.parent.name).is_dir()
+
     def connect(self, address: str, port: int, timeout: float) -> socket.socket:
         return dial.dial(self._control, address, port, timeout)
 

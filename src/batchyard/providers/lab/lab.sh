@@ -180,6 +180,14 @@ do_container() { # machine bridge kernel-arguments bind...
         --machine="n$$" --network-bridge="$bridge" "$@" -- $arguments
 }
 
+do_kill() { kill_cgroup "$1"; }
+
+# All that the container changed in its image.
+do_keep() { # machine copy
+    cp -alT "/run/lab/$1/upper" "/run/lab/$2"
+    chmod 700 "/run/lab/$2"
+}
+
 do_remove() {
     kill_cgroup "$1"
     rm -f "/run/lab/$1/tags.json"

@@ -10,6 +10,7 @@ from batchyard.model.errors import BatchyardError, last_lines
 from batchyard.model.site import Site
 from batchyard.progress import Progress
 from batchyard.providers.lab.client import LAB_MASKS, Lab, free_lab_subnet
+from batchyard.providers.lab.locks import LockFile
 from batchyard.providers.libvirt import xml
 from batchyard.providers.libvirt.provider import Domain, Libvirt
 from batchyard.providers.protocol import SiteUnreachableError
@@ -25,6 +26,7 @@ class LabMachines(Libvirt):
     def __init__(self, cluster: str, site: Site, lab: Lab) -> None:
         super().__init__(cluster, site, f"qemu+unix:///system?socket={lab.sockets}/libvirt-sock", lab, "lab")
         self._lab = lab
+        self.locks = LockFile(lab.folder / "locks" / f"{cluster}@lab")
         self._storage_folder = lab.folder / "storage"
 
     @property

@@ -1,56 +1,38 @@
 """The libvirt provider. A domain is ours by its tags; a volume or network, because the cluster's record names it."""
 
 import io
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
-from functools import wraps
 from ipaddress import IPv4Network
 from pathlib import Path
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import Any
 from urllib.parse import urlsplit
 
 import libvirt
 import platformdirs
 
-from batchyard.model.errors import BatchyardError, InputError, listed, unknown
+from batchyard.model.errors import InputError, listed, unknown
 from batchyard.model.schema import shown_size
 from batchyard.model.site import Site
 from batchyard.progress import Progress
 from batchyard.providers.libvirt import xml
-from batchyard.providers.libvirt.storage import Storage, found
-from batchyard.providers.protocol import Image, Machine, MachineState, Observation, Shape, SiteUnreachableError, foreign
+from batchyard.providers.libvirt.connection import Connection, remote
+from batchyard.providers.libvirt.locks import LockDomain
+from batchyard.providers.libvirt.storage import Storage, found, set_note
+from batchyard.providers.protocol import Image, LockStore, Machine, MachineState, Observation, Shape, foreign
 from batchyard.providers.seed import Seed
 from batchyard.providers.stored import Record, Tags
 from batchyard.ssh.gateway import Bastion, Direct, Gateway
-from batchyard.tasks import Semaphore, blocking, each
-
-P = ParamSpec("P")
-R = TypeVar("R")
+from batchyard.tasks import Semaphore, each
 
 _IMAGE = "batchyard-image."
 _MACHINE_FILES = ("root.qcow2", "seed", "console")
-
-libvirt.registerErrorHandler(lambda *_: None, None)  # errors come as exceptions; do not print them too
 
 
 @dataclass(frozen=True)
 class Domain:
     definition: xml.Definition
     running: bool
-
-
-def _remote(method: Callable[Concatenate["Libvirt", P], R]) -> Callable[Concatenate["Libvirt", P], R]:
-    """Run a method that only talks to libvirt beside the other tasks, and give its errors as ours."""
-
-    @wraps(method)
-    def call(self: "Libvirt", /, *args: P.args, **kwargs: P.kwargs) -> R:
-        try:
-            return blocking(method, self, *args, **kwargs)
-        except libvirt.libvirtError as error:
-            lost = error.get_error_domain() == libvirt.VIR_FROM_RPC
-            raise (SiteUnreachableError if lost else BatchyardError)(f"libvirt on {self._host}: {error}") from None
-
-    return call
 
 
 class Libvirt:
@@ -60,10 +42,10 @@ class Libvirt:
         self.gateway = gateway
         self._cluster = cluster
         self._site = site
-        self._uri = uri
         self._host = host
         self._name = f"batchyard.{cluster}"  # of the record's domain and of the network
-        self._open: Any = None
+        self._connection = Connection(uri, host)
+        self.locks: LockStore = LockDomain(self._connection, f"{self._name}.lock")
         self._imported: set[Image] = set()
         self._pool_turn = Semaphore()  # a pool cannot be refreshed while a volume is being made
 
@@ -86,17 +68,9 @@ class Libvirt:
     def _disks(self, node: str) -> list[str]:
         return [self._disk(node, kind) for kind in _MACHINE_FILES]
 
-    def _connection(self) -> Any:
-        if self._open is None:
-            try:
-                self._open = blocking(libvirt.open, self._uri)
-            except libvirt.libvirtError as error:
-                raise SiteUnreachableError(f"cannot reach libvirt at {self._uri}: {error}") from None
-        return self._open
-
     # What the lab does otherwise
 
-    @_remote
+    @remote
     def _domains(self) -> Iterator[Domain]:
         active = {
             domain.name() for domain in self._connection().listAllDomains(libvirt.VIR_CONNECT_LIST_DOMAINS_ACTIVE)
@@ -107,19 +81,19 @@ class Libvirt:
                 definitions.append(xml.parse_domain(text))
         return iter([Domain(definition, definition.name in active) for definition in definitions])
 
-    @_remote
+    @remote
     def _foreign_network(self, cluster_id: str | None) -> bool:
         network = found(self._connection().networkLookupByName, self._name)
         return bool(network and network.UUIDString() != cluster_id)
 
-    @_remote
+    @remote
     def _volume_names(self) -> Collection[str]:
         pool = found(self._connection().storagePoolLookupByName, self._site.storage_pool)
         if not pool and not self._pool_definition():
             raise InputError(unknown("storage pool", self._site.storage_pool, self._connection().listStoragePools()))
         return Storage(pool, None).names() if pool and pool.isActive() else set()
 
-    @_remote
+    @remote
     def _host_memory(self) -> int:
         return int(self._connection().getInfo()[1]) << 20
 
@@ -166,6 +140,8 @@ class Libvirt:
         domains = list(self._domains())
         seen = self._observed(domains)
         record, names, place = seen.record, {domain.definition.name for domain in domains}, f"on {self._host}"
+        replaced = {self._domain_name(shape.node) for shape in create if shape.node in seen.machines}
+        names -= replaced
         for name in [self._domain_name(shape.node) for shape in create] + ([] if record else [self._name]):
             if name in names:
                 raise foreign("domain", name, place)
@@ -177,7 +153,8 @@ class Libvirt:
                 if name in others:
                     raise foreign("volume", name, place)
         needed = sum(shape.memory for shape in create) + sum(seen.machines[node].tags.memory for node in start)
-        used, total = sum(domain.definition.memory for domain in domains if domain.running), self._host_memory()
+        used = sum(each.definition.memory for each in domains if each.running and each.definition.name in names)
+        total = self._host_memory()
         if needed and needed + used > total:
             raise InputError(
                 f"the VMs to start need {shown_size(needed)} of memory, but the host has {shown_size(total)}"
@@ -198,11 +175,11 @@ class Libvirt:
         return Storage(pool, self._volume_owner())
 
     def _store(self, record: Record) -> Record:
-        self._connection().defineXML(xml.record_domain(self._name, record))
+        self._connection().defineXML(xml.note_domain(self._name, "cluster", record))
         self._record = record
         return record
 
-    @_remote
+    @remote
     def claim(self, record: Record, create: Sequence[Shape]) -> Record:
         disks = [name for shape in create for name in self._disks(shape.node)]
         record = self._store(record.owning(disks, [self._volume(s.node, name) for s in create for name in s.volumes]))
@@ -228,9 +205,18 @@ class Libvirt:
         return Machine(tags, "running", self._host)
 
     def _image_files(self, image: Image) -> dict[str, Path]:
-        return {f"{_IMAGE}{image.key}.{file.name}": file for file in (image.disk, image.kernel, image.initrd) if file}
+        """Named after their disk: one of another size may be from another day's bake, with another kernel."""
+        assert image.disk
+        stem = f"{_IMAGE}{image.key}.{image.disk.stem}"
+        return {
+            f"{stem}{file.suffix or f'.{file.name}'}": file for file in (image.disk, image.kernel, image.initrd) if file
+        }
 
-    @_remote
+    def holds(self, image: Image) -> bool:
+        needed = {name + mark for name in self._image_files(image) for mark in ("", ".whole")}
+        return needed <= set(self._volume_names())
+
+    @remote
     def _import(self, image: Image) -> None:
         """libvirt cannot rename a volume, so an empty one beside each file says that it arrived whole."""
         storage = self._storage()
@@ -242,7 +228,7 @@ class Libvirt:
                 storage.create(f"{name}.whole", 0, "raw")
         storage.names()
 
-    @_remote
+    @remote
     def _make_files(self, shape: Shape, image: Image, seed: bytes) -> xml.Files:
         storage = self._storage()
         root, seed_name, console = self._disks(shape.node)
@@ -261,7 +247,7 @@ class Libvirt:
             *map(storage.path, boot),
         )
 
-    @_remote
+    @remote
     def _define(self, tags: Tags, files: xml.Files) -> None:
         self._connection().defineXML(
             xml.domain(self._domain_name(tags.node), tags, files, self._name, self._hardware())
@@ -270,19 +256,48 @@ class Libvirt:
     def _domain(self, node: str) -> Any:
         return found(self._connection().lookupByName, self._domain_name(node))
 
-    @_remote
+    @remote
     def start(self, node: str) -> None:
         self._domain(node).create()
 
-    @_remote
+    @remote
     def state(self, node: str) -> MachineState:
         domain = self._domain(node)
         return "absent" if not domain else "running" if domain.isActive() else "stopped"
 
-    @_remote
+    @remote
     def shut_down(self, node: str) -> None:
         if (domain := self._domain(node)) and domain.isActive():
             domain.shutdown()
+
+    @remote
+    def grow(self, shape: Shape) -> None:
+        storage, domain = self._storage(), self._domain(shape.node)
+        sizes = {self._volume(shape.node, volume): size for volume, size in shape.volumes.items()}
+        sizes |= {self._disks(shape.node)[0]: shape.disk} if domain else {}
+        for name, size in sizes.items():
+            if domain and domain.isActive():
+                if domain.blockInfo(storage.path(name))[0] < size:
+                    domain.blockResize(storage.path(name), size, libvirt.VIR_DOMAIN_BLOCK_RESIZE_BYTES)
+            elif storage.exists(name) and storage.size(name) < size:
+                storage.resize(name, size)
+        if domain:
+            tags = Tags.read(xml.parse_domain(domain.XMLDesc()).tags or "", f"the domain {domain.name()}")
+            set_note(domain, "machine", tags.model_copy(update={"disk": shape.disk}))
+
+    def keep_disk(self, node: str, label: str) -> str:
+        with self._pool_turn:
+            seen, disk = self.observe(), self._disks(node)[0]
+            if not (seen.record and disk in seen.record.disks and disk in self._volume_names()):
+                return ""
+            if node in seen.machines:
+                self._cut_power(node)
+            return self._copy(seen.record, disk, self._disk(node, f"kept-{label}.qcow2"))
+
+    @remote
+    def _copy(self, record: Record, disk: str, name: str) -> str:
+        self._store(record.owning([], [name]))
+        return f"{self._storage().copy(disk, name)} on {self._host}"
 
     def destroy(self, nodes: Collection[str]) -> None:
         seen = self.observe()
@@ -290,28 +305,30 @@ class Libvirt:
             each([node for node in nodes if node in seen.machines], self._undefine, at_once=8)
             self._drop(seen.record, {name for node in nodes for name in self._disks(node)} & set(seen.record.disks))
 
-    @_remote
-    def _undefine(self, node: str) -> None:
-        domain = self._domain(node)
-        persistent = domain.isPersistent()
+    @remote
+    def _cut_power(self, node: str) -> None:
         try:
-            domain.destroy()
+            self._domain(node).destroy()
         except libvirt.libvirtError as error:
             if error.get_error_code() != libvirt.VIR_ERR_OPERATION_INVALID:  # it was not running
                 raise
-        if persistent:
+
+    @remote
+    def _undefine(self, node: str) -> None:
+        self._cut_power(node)
+        if domain := self._domain(node):  # one that was undefined by hand has gone with its power
             domain.undefineFlags(
                 libvirt.VIR_DOMAIN_UNDEFINE_MANAGED_SAVE | libvirt.VIR_DOMAIN_UNDEFINE_SNAPSHOTS_METADATA
             )
 
-    @_remote
+    @remote
     def _drop(self, record: Record, names: Collection[str]) -> Record:
         storage = self._storage()
         for name in storage.names().intersection(names):
             storage.delete(name)
         return self._store(record.without(names))
 
-    @_remote
+    @remote
     def console(self, node: str) -> str:
         return self._storage().download(self._disk(node, "console")).decode(errors="replace")
 
@@ -319,7 +336,7 @@ class Libvirt:
         if record := self.observe().record:
             self._release(self._drop(record, [*record.disks, *(record.volumes if delete_data else ())]))
 
-    @_remote
+    @remote
     def _release(self, record: Record) -> None:
         network = found(self._connection().networkLookupByName, self._name)
         if network and network.UUIDString() == record.cluster_id:
@@ -332,9 +349,13 @@ class Libvirt:
     def unused_images(self) -> set[str]:
         present = {name.split(".")[1] for name in self._volume_names() if name.startswith(_IMAGE)}
         definitions = [domain.definition for domain in self._domains()]
-        return present - {Tags.read(each.tags, f"the domain {each.name}").image for each in definitions if each.tags}
+        tags = [Tags.read(each.tags, f"the domain {each.name}") for each in definitions if each.tags]
+        records = [Record.read(each.record, f"the domain {each.name}") for each in definitions if each.record]
+        standing = {machine.cluster_id for machine in tags}
+        kept = (record.image_keys for record in records if record.cluster_id in standing)
+        return present.difference((machine.image for machine in tags), *kept)
 
-    @_remote
+    @remote
     def delete_images(self, keys: Collection[str]) -> None:
         self._imported.clear()
         for key in keys:
@@ -344,6 +365,4 @@ class Libvirt:
                     storage.delete(name)
 
     def close(self) -> None:
-        if self._open is not None:
-            self._open.close()
-            self._open = None
+        self._connection.close()

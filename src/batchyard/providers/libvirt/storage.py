@@ -6,6 +6,7 @@ from typing import Any, BinaryIO
 import libvirt
 
 from batchyard.providers.libvirt import xml
+from batchyard.providers.stored import Stored
 
 
 def found(look_up: Any, name: str) -> Any:
@@ -17,6 +18,11 @@ def found(look_up: Any, name: str) -> Any:
         if error.get_error_code() in [getattr(libvirt, f"VIR_ERR_{code}") for code in absent]:
             return None
         raise
+
+
+def set_note(domain: Any, kind: str, stored: Stored) -> None:
+    flags = libvirt.VIR_DOMAIN_AFFECT_CONFIG | (libvirt.VIR_DOMAIN_AFFECT_LIVE if domain.isActive() else 0)
+    domain.setMetadata(libvirt.VIR_DOMAIN_METADATA_ELEMENT, xml.note(kind, stored), "batchyard", xml.NAMESPACE, flags)
 
 
 class Storage:
@@ -40,6 +46,14 @@ class Storage:
 
     def create(self, name: str, size: int, form: str = "qcow2", backing: str | None = None) -> str:
         return str(self._pool.createXML(xml.volume(name, size, form, self._owner, backing)).path())
+
+    def resize(self, name: str, size: int) -> None:
+        self._pool.storageVolLookupByName(name).resize(size)
+
+    def copy(self, name: str, to: str) -> str:
+        """The copy stands alone, without the image that is under the original."""
+        source = self._pool.storageVolLookupByName(name)
+        return str(self._pool.createXMLFrom(xml.volume(to, self.size(name), "qcow2", self._owner), source).path())
 
     def delete(self, name: str) -> None:
         if volume := found(self._pool.storageVolLookupByName, name):

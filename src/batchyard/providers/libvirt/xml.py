@@ -7,7 +7,7 @@ from xml.etree import ElementTree
 from xml.etree.ElementTree import Element
 
 from batchyard.model import layout
-from batchyard.providers.stored import Record, Tags
+from batchyard.providers.stored import Stored, Tags
 
 NAMESPACE = "urn:batchyard"
 ElementTree.register_namespace("batchyard", NAMESPACE)
@@ -37,6 +37,7 @@ class Definition:
     memory: int
     tags: str | None
     record: str | None
+    lock: str | None
 
 
 def _element(tag: str, *content: Element | str | int, **attributes: object) -> Element:
@@ -115,7 +116,12 @@ def domain(name: str, tags: Tags, files: Files, network: str, hardware: Hardware
     )
 
 
-def record_domain(name: str, record: Record) -> str:
+def note(kind: str, stored: Stored) -> str:
+    """For `setMetadata`, which adds the namespace."""
+    return _text(_element(kind, stored.model_dump_json()))
+
+
+def note_domain(name: str, kind: str, record: Stored) -> str:
     """A domain that never starts: libvirt has no other place for a few notes."""
     e = _element
     return _text(
@@ -123,8 +129,8 @@ def record_domain(name: str, record: Record) -> str:
             "domain",
             e("name", name),
             e("uuid", record.cluster_id),
-            e("description", f"batchyard's record of the cluster {record.cluster}. Do not start or delete it."),
-            e("metadata", e(f"{{{NAMESPACE}}}cluster", record.model_dump_json())),
+            e("description", f"batchyard's notes on the cluster {record.cluster}. Do not start or delete it."),
+            e("metadata", e(f"{{{NAMESPACE}}}{kind}", record.model_dump_json())),
             e("memory", 1, unit="MiB"),
             e("os", e("type", "hvm", arch="x86_64")),
             type="qemu",
@@ -139,6 +145,7 @@ def parse_domain(text: str) -> Definition:
         memory=int(root.findtext("memory", "0")) * 1024,  # libvirt always answers in KiB
         tags=root.findtext(f"metadata/{{{NAMESPACE}}}machine"),
         record=root.findtext(f"metadata/{{{NAMESPACE}}}cluster"),
+        lock=root.findtext(f"metadata/{{{NAMESPACE}}}lock"),
     )
 
 

@@ -1,0 +1,1 @@
+"""Backups of the head's volumes, with restic."""

@@ -1,0 +1,146 @@
+"""The commands that keep a cluster working: rebuild, drain, scale, upgrade and watch."""
+
+import sys
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from batchyard.cli.context import Inventory, Json, Yes, asking, cluster, cooperate, find_inventory, write_json
+from batchyard.cli.start import conclude
+from batchyard.model.errors import InputError
+
+Nodes = Annotated[list[str], typer.Argument(metavar="NODE...", show_default=False)]
+Timeout = Annotated[
+    str,
+    typer.Option(
+        "--timeout", "--drain-timeout", help="How long to wait for running jobs: 90s, 2h, 3d.", metavar="TIME"
+    ),
+]
+
+
+def _seconds(text: str, option: str) -> float:
+    from batchyard.model.schema import parse_duration
+
+    try:
+        return parse_duration(text)
+    except ValueError as error:
+        raise InputError(f"{option}: {error}") from None
+
+
+def rebuild(
+    nodes: Nodes,
+    inventory: Inventory = None,
+    now: Annotated[bool, typer.Option("--now", help="Interrupt running jobs, and queue them again.")] = False,
+    keep_disk: Annotated[bool, typer.Option("--keep-disk", help="Keep a copy of the old system disk.")] = False,
+    timeout: Timeout = "10m",
+    yes: Yes = False,
+    json: Json = False,
+) -> None:
+    """Replace nodes' machines. Names, addresses and volumes stay."""
+    with cluster(inventory) as live:
+        from batchyard.lifecycle.rebuild import rebuild
+
+        seconds = _seconds(timeout, "--timeout")
+        outcome = rebuild(live, nodes, confirm=asking(yes), now=now, keep_disk=keep_disk, timeout=seconds)
+    conclude(live, outcome, json, "rebuild")
+
+
+def drain(
+    nodes: Nodes,
+    inventory: Inventory = None,
+    reason: Annotated[str, typer.Option(help="What status and the scheduler show.", metavar="TEXT")] = "",
+    wait: Annotated[str, typer.Option(help="Wait this long for running jobs to end.", metavar="TIME")] = "0s",
+    json: Json = False,
+) -> None:
+    """Start no more jobs on workers, until resume."""
+    with cluster(inventory) as live:
+        from batchyard.lifecycle import hold
+
+        outcome = hold.drain(live, nodes, reason, wait=_seconds(wait, "--wait"))
+    conclude(live, outcome, json, "drain")
+
+
+def resume(nodes: Nodes, inventory: Inventory = None, json: Json = False) -> None:
+    """Let drained workers take jobs again."""
+    with cluster(inventory) as live:
+        from batchyard.lifecycle import hold
+
+        outcome = hold.resume(live, nodes)
+    conclude(live, outcome, json, "resume")
+
+
+def scale(
+    pool: Annotated[str, typer.Argument(metavar="POOL", show_default=False)],
+    size: Annotated[int, typer.Argument(metavar="N", show_default=False)],
+    inventory: Inventory = None,
+    timeout: Timeout = "10m",
+    yes: Yes = False,
+    json: Json = False,
+) -> None:
+    """Give an elastic pool N nodes. Idle ones go first."""
+    with cluster(inventory) as live:
+        from batchyard.lifecycle.scale import scale
+
+        outcome = scale(live, pool, size, confirm=asking(yes), timeout=_seconds(timeout, "--timeout"))
+    conclude(live, outcome, json, "scale")
+
+
+def upgrade(
+    pools: Annotated[list[str] | None, typer.Argument(metavar="[POOL...]", help="With none, all.")] = None,
+    inventory: Inventory = None,
+    max_unavailable: Annotated[
+        str, typer.Option(help="Workers of a pool that may be away at once: 4, or 25%.", metavar="N")
+    ] = "1",
+    refresh: Annotated[bool, typer.Option("--refresh", help="Bake anew, with today's packages and kernel.")] = False,
+    rollback: Annotated[bool, typer.Option("--rollback", help="Return to the previous image.")] = False,
+    timeout: Timeout = "10m",
+    yes: Yes = False,
+    json: Json = False,
+) -> None:
+    """Roll a new image or size through pools, a canary first."""
+    with cluster(inventory) as live:
+        from batchyard.lifecycle.upgrade import upgrade
+
+        outcome = upgrade(
+            live,
+            pools or (),
+            confirm=asking(yes),
+            max_unavailable=max_unavailable,
+            refresh=refresh,
+            rollback=rollback,
+            timeout=_seconds(timeout, "--timeout"),
+        )
+    conclude(live, outcome, json, "upgrade")
+
+
+def watch(
+    inventory: Inventory = None,
+    once: Annotated[bool, typer.Option("--once", help="Run one cycle. The next goes on from it.")] = False,
+    interval: Annotated[str, typer.Option(help="The pause between cycles.", metavar="TIME")] = "15s",
+    metrics: Annotated[str | None, typer.Option(help="Serve Prometheus metrics.", metavar="[HOST:]PORT")] = None,
+    metrics_file: Annotated[Path | None, typer.Option(help="Write them after each cycle.", metavar="FILE")] = None,
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="Changes nothing: watch never asks.")] = False,
+    json: Annotated[bool, typer.Option("--json", help="With --once, write one JSON document to stdout.")] = False,
+) -> None:
+    """Start, stop, renew and rebuild workers, as jobs and faults come."""
+    cooperate()
+    from batchyard.lifecycle.live import LiveCluster
+    from batchyard.project.files import read_inventory
+    from batchyard.tasks import polls
+    from batchyard.watch.loop import Watch
+
+    if json and not once:
+        raise InputError("--json needs --once. The log on stderr is JSON in any case.")
+    # Longer than a waiting person takes to find the lock free.
+    pause, file = max(_seconds(interval, "--interval"), 0.5), find_inventory(inventory).absolute()
+    LiveCluster(read_inventory(file)).close()
+    watcher = Watch(file, metrics_file)
+    if metrics:
+        watcher.metrics.serve(metrics)
+    for _ in polls(0 if once else float("inf"), pause):
+        cycle = watcher.cycle()
+    if json:
+        write_json({key: value for key, value in asdict(cycle).items() if key != "exit_status"})
+    sys.exit(cycle.exit_status)

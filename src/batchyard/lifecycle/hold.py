@@ -1,0 +1,69 @@
+"""An administrator's drains. The record holds them, so they outlast a worker, and `up` and `watch` respect them."""
+
+import time
+from collections.abc import Collection
+
+from batchyard.batch.protocol import OURS, UNFIT
+from batchyard.converge.compare import Change
+from batchyard.lifecycle.decide import decide
+from batchyard.lifecycle.drain import await_any, occupied
+from batchyard.lifecycle.live import LiveCluster
+from batchyard.lifecycle.lock import operator
+from batchyard.lifecycle.outcome import Outcome
+from batchyard.lifecycle.rebuild import require_members
+from batchyard.lifecycle.up import carry_out
+from batchyard.model.errors import BatchyardError, InputError, listed
+
+_MOST_CHARACTERS = 200
+
+
+def _require_workers(live: LiveCluster, nodes: Collection[str]) -> list[str]:
+    nodes = require_members(live, nodes)
+    if others := [node for node in nodes if not live.blueprint.slots[node].is_worker]:
+        raise InputError(f"only batch workers take jobs, and not {listed(others)}")
+    return nodes
+
+
+def drain(live: LiveCluster, nodes: Collection[str], reason: str = "", *, wait: float = 0) -> Outcome:
+    """Start no more jobs there, until `resume`. With `wait`, a node that runs some after so many seconds fails."""
+    nodes, outcome = _require_workers(live, nodes), Outcome()
+    reason = reason.strip() or f"drained by {operator()}"
+    if len(reason) > _MOST_CHARACTERS or not reason.isprintable() or set(reason) & set('"\\'):
+        raise InputError(f'a reason is one line of up to {_MOST_CHARACTERS} characters, with no " or \\')
+    if reason.startswith((OURS, UNFIT)) or reason == "none":
+        raise InputError(f'the reason "{reason}" would be taken for one that batchyard or the scheduler gave')
+    with live.changing(f"drain {listed(nodes, 3)}"):
+        workers = (batch := live.scheduler()).workers()
+        live.amend(drained=live.record.drained | dict.fromkeys(nodes, reason))
+        batch.drain([node for node in nodes if node in workers], reason)
+        for node in nodes:
+            live.journal.note("drained", node, reason=reason)
+            outcome.changes[node].append(Change("worker", "drain", reason))
+    end, busy = time.monotonic() + wait, [node for node in nodes if node in workers and workers[node].has_jobs]
+    while wait and (busy := list(occupied(live, nodes))) and time.monotonic() < end:
+        await_any(live, busy, end - time.monotonic())
+    if wait:
+        outcome.failures = {node: BatchyardError(f"{node} still runs jobs. It takes no new ones.") for node in busy}
+    elif busy:
+        outcome.notes.append(f"Running jobs go on, on {listed(busy)}.")
+    return outcome
+
+
+def resume(live: LiveCluster, nodes: Collection[str]) -> Outcome:
+    """End any drain, and prove that the workers take jobs."""
+    nodes = _require_workers(live, nodes)
+    with live.changing(f"resume {listed(nodes, 3)}"):
+        workers = (batch := live.scheduler()).workers()
+        held = [node for node in nodes if node in workers and workers[node].held_back]
+        drained = [
+            node
+            for node in nodes
+            if node in live.record.drained or (node in workers and workers[node].state == "draining")
+        ]
+        live.amend(drained={node: reason for node, reason in live.record.drained.items() if node not in nodes})
+        batch.resume(held)
+        outcome = carry_out(live, decide(live, nodes))
+        for node in drained:
+            live.journal.note("resumed", node)
+            outcome.changes[node].append(Change("worker", "resume"))
+        return outcome

@@ -1,0 +1,92 @@
+"""Sets the size of an elastic pool. Only the nodes that come or go, and the servers' lists, change."""
+
+from collections.abc import Collection, Mapping, Sequence
+
+from batchyard.batch.protocol import Worker
+from batchyard.lifecycle.decide import decide
+from batchyard.lifecycle.drain import PATIENT_SECONDS, as_they_empty
+from batchyard.lifecycle.live import LiveCluster
+from batchyard.lifecycle.outcome import Outcome
+from batchyard.lifecycle.up import Confirm, carry_out, check, refuse
+from batchyard.model.cluster import Pool
+from batchyard.model.errors import InputError, listed, unknown
+from batchyard.model.layout import pool_of
+from batchyard.providers.protocol import MachineState
+
+
+def pool_named(live: LiveCluster, name: str) -> Pool:
+    pools = {pool.name: pool for pool in live.blueprint.cluster.pools}
+    if name not in pools:
+        raise InputError(unknown("pool", name, pools))
+    return pools[name]
+
+
+def choose_members(
+    slots: Sequence[str],
+    members: Collection[str],
+    size: int,
+    machines: Mapping[str, MachineState],
+    workers: Mapping[str, Worker],
+    staying: Collection[str] = (),
+) -> list[str]:
+    """A pool grows by taking back machines that were to leave, then into its lowest free slots.
+
+    It gives up nodes that do not work, then idle ones, then busy ones; among equals, the highest numbers.
+    """
+
+    def worth(node: str) -> tuple[bool, ...]:
+        worker, machine = workers.get(node, Worker("idle")), machines.get(node, "absent")
+        if node not in members:
+            return False, machine != "absent"
+        running = machine == "running"
+        held = node in staying or worker.held_back
+        return (
+            True,
+            machine == "unknown",
+            held,
+            running and worker.has_jobs,
+            running and worker.state in ("idle", "busy"),
+        )
+
+    chosen = set(sorted(slots, key=worth, reverse=True)[:size])
+    return [node for node in slots if node in chosen]
+
+
+def intend(live: LiveCluster, add: Collection[str], give_up: Collection[str]) -> None:
+    """Record who is to come and go, once that is known to be possible. Any later `up` can then finish the work."""
+    members, leaving = {*live.members, *add}.difference(give_up), {*live.record.leaving, *give_up}.difference(add)
+    fields = {"members": tuple(sorted(members)), "leaving": tuple(sorted(leaving))}
+    with live.supposing(**fields):
+        check(live, add)
+    live.amend(**fields)
+
+
+def scale(
+    live: LiveCluster, name: str, size: int, *, confirm: Confirm = refuse, timeout: float = PATIENT_SECONDS
+) -> Outcome:
+    """Busy nodes that are to go are drained, for at most `timeout` seconds."""
+    pool = pool_named(live, name)
+    if not pool.count[0] <= size <= pool.count[1]:
+        bounds = f"from {pool.count[0]} to {pool.count[1]}" if pool.is_elastic else f"a fixed count of {pool.count[0]}"
+        raise InputError(
+            f"{pool.source.at()}: pool {name} has {bounds} nodes, so it cannot have {size}.\n"
+            "Change its count there; count=(least, most) makes it elastic."
+        )
+    live.require_made()
+    with live.changing(f"scale {name} {size}"):
+        members = [node for node in live.members if pool_of(node) == name]
+        shrinking = size < len(members) and live.blueprint.batch_system
+        workers = live.monitor.look().fresh().workers if shrinking else {}
+        states = {node: machine.state for node, machine in live.observation.machines.items()}
+        chosen = choose_members(pool.slots, set(members), size, states, workers, {live.head, *live.record.drained})
+        going = [node for node in (*members, *live.surplus) if pool_of(node) == name and node not in chosen]
+        if doomed := [node for node in going if node in states]:
+            confirm(f"This destroys {listed(doomed)}, once no job runs there.")
+        coming = [node for node in chosen if node not in members or states.get(node) != "running"]
+        intend(live, coming, going)
+        outcome = Outcome()
+        if coming or not doomed:
+            outcome.add(carry_out(live, decide(live, coming)))
+        for empty in as_they_empty(live, doomed, "destroy it", timeout, outcome, "run scale or up again."):
+            outcome.add(carry_out(live, decide(live, [], remove=empty)))
+        return outcome

@@ -1,0 +1,1 @@
+"""The reconciler: look at a cluster, decide, act, and do so again."""

@@ -1,0 +1,114 @@
+"""Carries out a cycle's orders, under the lock. Each step that destroys drains and looks again first."""
+
+import time
+from collections.abc import Callable, Iterator
+
+from batchyard.lifecycle import images, machines, proof
+from batchyard.lifecycle.decide import decide
+from batchyard.lifecycle.drain import drain, occupied, stop_admission, write_off
+from batchyard.lifecycle.live import LiveCluster
+from batchyard.lifecycle.outcome import Outcome
+from batchyard.lifecycle.rebuild import Replacement
+from batchyard.lifecycle.scale import intend
+from batchyard.lifecycle.up import carry_out, check
+from batchyard.model.errors import InputError
+from batchyard.model.layout import pool_of
+from batchyard.watch.decide import FAILING, IDLE, OLD, Orders, next_try
+from batchyard.watch.world import Memory, Setback
+
+
+def act(live: LiveCluster, orders: Orders, memory: Memory) -> Iterator[tuple[str, list[str], Outcome]]:
+    """Gives each action with its nodes and its outcome. One that fails stops no other."""
+    steps: dict[str, Callable[[LiveCluster, list[str]], Outcome]] = {
+        "hold": _hold,
+        "resume": _converge,
+        "drain": _drain,
+        "give_up": _give_up,
+        "fence": lambda live, nodes: _replace(live, nodes, FAILING, None),
+        "rebuild": lambda live, nodes: _replace(live, nodes, FAILING, 0),
+        "mend": _converge,
+        "restore": _converge,
+        "remove": _remove,
+        "start": _start,
+        "renew": lambda live, nodes: _replace(live, nodes, OLD, 0),
+    }
+    for action, step in steps.items():
+        if nodes := getattr(orders, action):
+            outcome = Outcome()
+            with outcome.catching(*nodes):
+                outcome.add(step(live, nodes))
+            if action in ("start", "renew"):
+                _note_setbacks(live, nodes, outcome, memory)
+            yield action, nodes, outcome
+    if orders.tidy:
+        yield "tidy", [], _converge(live, [])
+
+
+def _note_setbacks(live: LiveCluster, nodes: list[str], outcome: Outcome, memory: Memory) -> None:
+    failed = {pool_of(node) for node in nodes if node in outcome.failures}
+    for pool, node in {pool_of(node): node for node in nodes}.items():
+        failures = memory.setbacks.pop(pool, Setback()).failures + 1
+        if pool in failed:
+            backoff = live.blueprint.slots[node].settings["watch"].backoff
+            memory.setbacks[pool] = Setback(failures=failures, next_try=next_try(time.time(), backoff, failures))
+
+
+def _converge(live: LiveCluster, nodes: list[str]) -> Outcome:
+    return carry_out(live, decide(live, nodes))
+
+
+def _hold(live: LiveCluster, nodes: list[str]) -> Outcome:
+    proof.keep_drains(live, live.scheduler().workers())
+    return Outcome()
+
+
+def _drain(live: LiveCluster, nodes: list[str]) -> Outcome:
+    leaving = set(live.surplus)
+    stop_admission(live, [node for node in nodes if node in leaving], "destroy it")
+    stop_admission(live, [node for node in nodes if node not in leaving], FAILING)
+    return Outcome()
+
+
+def _give_up(live: LiveCluster, nodes: list[str]) -> Outcome:
+    """Its machine stays to be looked at, unless the scheduler has jobs there, which must run elsewhere."""
+    outcome, busy = Outcome(), drain(live, nodes, FAILING, 0)
+    workers = live.monitor.look(max_age=5).fresh().workers
+    stuck = [node for node in nodes if node not in busy and node in workers and workers[node].has_jobs]
+    machines.remove(live, stuck, to_replace=True)
+    write_off(live, stuck, FAILING, outcome)
+    for node in nodes:
+        live.journal.note("given up", node)
+    return outcome
+
+
+def _replace(live: LiveCluster, nodes: list[str], purpose: str, drain_seconds: float | None) -> Outcome:
+    """One that turns out to run jobs stays draining, for a later cycle."""
+    live.amend(images=live.record.images | images.settle(live, check(live, nodes, replacing=nodes).create))
+    replacement = Replacement(live, purpose, "watch tries again.")
+    replacement.replace(nodes, drain_seconds)
+    outcome = replacement.outcome
+    for node in [node for node in outcome.failures if node in nodes and not outcome.changes[node]]:
+        outcome.notes.append(str(outcome.failures.pop(node)))
+    return outcome
+
+
+def _remove(live: LiveCluster, nodes: list[str]) -> Outcome:
+    stop_admission(live, nodes, IDLE)
+    busy, members = occupied(live, nodes, queues=True), set(live.members)
+    live.scheduler().resume([node for node in busy if node in members])
+    outcome = Outcome(notes=[f"A job has just started on {node}, so it stays." for node in busy])
+    if empty := [node for node in nodes if node not in busy]:
+        intend(live, [], empty)
+        outcome.add(carry_out(live, decide(live, [], remove=empty)))
+    return outcome
+
+
+def _start(live: LiveCluster, nodes: list[str]) -> Outcome:
+    """As many of them as the site has room for."""
+    try:
+        intend(live, nodes, [])
+    except InputError:
+        if len(nodes) == 1:
+            raise
+        return _start(live, nodes[: len(nodes) // 2])
+    return _converge(live, nodes)

@@ -1,0 +1,91 @@
+"""Gathers a cycle's facts: one query each to the site and the scheduler, and a word with each node that looks wrong."""
+
+import time
+from contextlib import suppress
+from dataclasses import replace
+
+from pydantic import ValidationError
+
+from batchyard.batch.monitor import Snapshot
+from batchyard.converge import ledger as ledgers
+from batchyard.lifecycle import proof
+from batchyard.lifecycle.live import LiveCluster
+from batchyard.lifecycle.vitals import examine
+from batchyard.model.blueprint import Profile
+from batchyard.model.errors import BatchyardError
+from batchyard.model.layout import pool_of
+from batchyard.model.view import STATE
+from batchyard.watch.world import Memory, NodeFacts, PoolFacts, World
+
+_MEMORY = f"{STATE}/batchyard/watch"
+
+
+def _pool(profile: Profile, system: str) -> PoolFacts:
+    pool = profile.pool
+    features = frozenset([pool.name, *getattr(profile.settings.get(system), "properties", ())])
+    grows = pool.is_elastic and profile.is_worker and not profile.volumes
+    return PoolFacts(pool.name, *pool.count, pool.cpus, pool.memory, features, profile.settings["watch"], grows)
+
+
+def look(live: LiveCluster) -> World:
+    slots, system, machines = live.blueprint.slots, live.blueprint.batch_system or "", live.observation.machines
+    profiles = {profile.pool.name: profile for profile in slots.values()}
+    now = live.monitor.look() if system else Snapshot()
+    members, surplus = live.members, live.surplus
+    leaving = set(surplus)
+    unproven, untidy = set[str](), False
+    if not now.stale:
+        if (ledger := ledgers.read(live.link(live.head))) is None:
+            raise BatchyardError(f"{live.head} has no state volume at {STATE}")
+        unproven = set(proof.unproven(live, members, ledger))
+        untidy = bool(proof.departed(live, now.workers, ledger) or live.record.addresses.keys() - {*members, *machines})
+
+    def facts(node: str) -> NodeFacts:
+        profile = slots.get(node) or profiles[pool_of(node)]
+        tags = machines[node].tags if node in machines else None
+        size = tags or profile.pool
+        return NodeFacts(
+            node,
+            pool_of(node),
+            live.state(node),
+            now.workers.get(node),
+            is_worker=profile.is_worker,
+            precious=bool(profile.volumes or (tags and tags.volumes)),
+            drained=node in live.record.drained,
+            leaving=node in leaving,
+            proven=node not in unproven,
+            made=tags.made if tags else 0,
+            cores=size.cpus,
+            memory=size.memory,
+        )
+
+    nodes = [facts(node) for node in (*members, *surplus) if pool_of(node) in profiles]
+    suspects = [node.name for node in nodes if node.looks_wrong and not node.held_back and not now.stale]
+    vitals = examine(live, suspects, now.workers)
+    return World(
+        time.time(),
+        {name: _pool(profile, system) for name, profile in profiles.items()},
+        [replace(node, vitals=vitals.get(node.name)) for node in nodes],
+        now.jobs,
+        slots[live.head].settings["watch"].dead_share,
+        now.stale,
+        untidy,
+    )
+
+
+def recall(live: LiveCluster) -> Memory:
+    """It is on the head, so that `--once` and a watch on another machine go on where the last one stopped."""
+    text = live.link(live.head).script(f"[ ! -e {_MEMORY} ] || cat {_MEMORY}", "read what watch remembers")
+    with suppress(ValidationError):
+        return Memory.model_validate_json(text)
+    return Memory()  # every delay starts afresh, which harms nothing
+
+
+def remember(live: LiveCluster, memory: Memory) -> None:
+    reply = live.link(live.head).run(
+        f"cat >{_MEMORY}.$$ && mv {_MEMORY}.$$ {_MEMORY}", memory.model_dump_json().encode()
+    )
+    if reply.status:
+        raise BatchyardError(
+            f"{live.head} could not store what watch remembers: {reply.err.decode(errors='replace').strip()}"
+        )

@@ -1,0 +1,149 @@
+"""Runs cycles, and tells of them in lines of JSON. No failure of one cycle reaches the next."""
+
+import json
+import sys
+import time
+from collections import Counter
+from contextlib import suppress
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from pathlib import Path
+
+from batchyard.batch.monitor import Snapshot
+from batchyard.lifecycle.deploys import load_deploys
+from batchyard.lifecycle.live import LiveCluster
+from batchyard.model.errors import BatchyardError, listed
+from batchyard.progress import Progress
+from batchyard.project.files import read_inventory
+from batchyard.watch.act import act
+from batchyard.watch.decide import Verdict, decide
+from batchyard.watch.look import look, recall, remember
+from batchyard.watch.metrics import Metrics
+from batchyard.watch.world import Memory, World
+
+
+def log(level: str, event: str, **facts: object) -> None:
+    stamp = datetime.now(UTC).isoformat(timespec="milliseconds")
+    print(json.dumps({"time": stamp, "level": level, "event": event, **facts}), file=sys.stderr, flush=True)
+
+
+class _Log(Progress):
+    def say(self, text: str) -> None:
+        log("info", "message", text=text)
+
+    def step(self, subject: str, text: str, *, last: bool = False) -> None:
+        log("info", "step", node=subject, text=text)
+
+
+@dataclass
+class Cycle:
+    actions: list[dict[str, str]] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)
+    stale: bool = True
+    exit_status: int = 0
+
+    def problem(self, event: str, error: BatchyardError, **facts: object) -> None:
+        log("error", event, **facts, error=str(error))
+        self.problems.append(str(error))
+        self.exit_status = max(self.exit_status, error.exit_status)
+
+
+class Watch:
+    def __init__(self, inventory: Path | str, metrics_file: Path | None = None) -> None:
+        self.metrics = Metrics()
+        self._inventory = inventory
+        self._metrics_file = metrics_file
+        self._last: Snapshot | None = None
+        self._head_seen: float | None = None
+
+    def cycle(self) -> Cycle:
+        began, cycle = time.monotonic(), Cycle()
+        try:
+            load_deploys.cache_clear()
+            with LiveCluster(read_inventory(self._inventory), _Log()) as live:
+                live.monitor.last = self._last
+                try:
+                    self._reconcile(live, cycle)
+                finally:
+                    self._last = live.monitor.last
+        except BatchyardError as error:
+            cycle.problem("cycle failed", error)
+        except Exception as error:
+            cycle.problem("cycle failed", BatchyardError(f"{type(error).__name__}: {error}"))
+        self.metrics.ended(time.monotonic() - began, well=not cycle.problems, stale=cycle.stale)
+        try:
+            if self._metrics_file:
+                self.metrics.write(self._metrics_file)
+        except BatchyardError as error:
+            cycle.problem("metrics failed", error)
+        return cycle
+
+    def _judge(self, live: LiveCluster) -> tuple[World, Verdict]:
+        if (state := live.state(live.head)) != "running":
+            if self._head_seen and live.head in live.record.members:
+                live.journal.note("failed", live.head, machine=state, last_seen=self._head_seen)
+            self._head_seen = None
+            raise BatchyardError(f"{live.head} is {state}, and watch leaves the head to you; run: batchyard up")
+        world = look(live)
+        self._head_seen = self._head_seen if world.stale else world.now
+        return world, decide(world, Memory() if world.stale else recall(live))
+
+    def _reconcile(self, live: LiveCluster, cycle: Cycle) -> None:
+        """The lock is taken only for work, and then all is looked at again: its last holder may have done that work."""
+        live.require_made()
+        world, verdict = self._judge(live)
+        if not verdict.orders:
+            self._tell(live, world, verdict, cycle)
+            if not world.stale:
+                live.send_events()
+                live.refuse_if_behind()
+            return
+        cycle.stale = False
+        with live.changing("watch"):
+            world, verdict = self._judge(live)
+            self._tell(live, world, verdict, cycle)
+            for action, nodes, outcome in act(live, verdict.orders, verdict.memory):
+                log(
+                    "info", action, nodes=nodes, proven=outcome.proven, lost_jobs=outcome.lost_jobs, notes=outcome.notes
+                )
+                cycle.actions += [{"node": node, "action": action} for node in nodes]
+                self.metrics.acted(action, len(nodes), len(outcome.failures.keys() & set(nodes)))
+                for node, error in outcome.failures.items():
+                    cycle.problem(f"{action} failed", error, node=node)
+            with suppress(BatchyardError):
+                if verdict.orders:
+                    remember(live, verdict.memory)
+
+    def _tell(self, live: LiveCluster, world: World, verdict: Verdict, cycle: Cycle) -> None:
+        """Before any action, so that a try counts even if watch is killed in it."""
+        cycle.stale = bool(world.stale)
+        self.metrics.saw(world, verdict)
+        machines, jobs = Counter(node.machine for node in world.nodes), Counter(job.state for job in world.jobs)
+        log("info", "cycle", cluster=live.name, machines=machines, jobs=jobs, stale=cycle.stale)
+        if verdict.halted:
+            cycle.problem(
+                "stale" if world.stale else "halted", BatchyardError(f"nothing is destroyed: {verdict.halted}")
+            )
+        if world.stale:
+            return
+        troubles = verdict.memory.troubles
+        remember(live, verdict.memory)
+        for node in verdict.failed:
+            live.journal.note("failed", node.name, machine=node.machine, last_seen=troubles[node.name].last_seen)
+            log("warning", "failed", node=node.name, machine=node.machine, vitals=node.vitals)
+        for name in verdict.recovered:
+            live.journal.note("ready", name)
+            log("info", "recovered", node=name)
+        failing = [
+            node
+            for node in world.nodes
+            if node.name in troubles and troubles[node.name].declared and not node.held_back
+        ]
+        if left := [
+            node.name for node in failing if node.precious or not node.is_worker or troubles[node.name].given_up
+        ]:
+            cycle.problem(
+                "needs a person",
+                BatchyardError(f"watch will not replace {listed(left)}; see batchyard status, up and rebuild"),
+                nodes=left,
+            )
