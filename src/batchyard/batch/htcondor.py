@@ -191,9 +191,10 @@ class HTCondor:
                 f"{line('printf', '%s', query)} | condor_advertise INVALIDATE_STARTD_ADS -", "forget workers"
             )
 
-    def admit(self, workers: Collection[Link]) -> None:
-        """A drain ends with its machine, so a new one keeps users' jobs away by itself."""
-        each(workers, lambda worker: worker.script("touch /var/lib/condor/admitted", "admit users' jobs"), 64)
+    def admit(self, workers: Collection[Link], admitted: bool = True) -> None:
+        """A drain ends when its worker restarts, so a worker without this file keeps users' jobs away by itself."""
+        call = "touch" if admitted else "rm -f"
+        each(workers, lambda worker: worker.script(f"{call} /var/lib/condor/admitted", "admit users' jobs"), 64)
 
     def write_off(self, nodes: Collection[str], reason: str, lost: Sequence[Job]) -> None:
         """HTCondor keeps no list of workers, so these are forgotten. The end of a job's shadow is what queues it.

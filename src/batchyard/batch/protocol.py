@@ -115,8 +115,8 @@ class Batch(Protocol):
 
     def resume(self, nodes: Collection[str]) -> None: ...
 
-    def admit(self, workers: Collection[Link]) -> None:
-        """Open new machines, now proven, to users' jobs."""
+    def admit(self, workers: Collection[Link], admitted: bool = True) -> None:
+        """Open proven machines to users' jobs or, beside a drain that must outlast a restart, close them."""
 
     def write_off(self, nodes: Collection[str], reason: str, lost: Sequence[Job]) -> None:
         """The machines are gone: drain them, queue their jobs again, and end those that forbid it."""

@@ -145,7 +145,7 @@ class Slurm:
     def resume(self, nodes: Collection[str]) -> None:
         self._for_all("scontrol update NodeName={} State=RESUME", nodes, "resume workers")
 
-    def admit(self, workers: Collection[Link]) -> None:
+    def admit(self, workers: Collection[Link], admitted: bool = True) -> None:
         """A drain outlasts the machine, so `resume` does this."""
 
     def write_off(self, nodes: Collection[str], reason: str, lost: Sequence[Job]) -> None:

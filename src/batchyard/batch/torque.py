@@ -125,7 +125,7 @@ class Torque:
     def resume(self, nodes: Collection[str]) -> None:
         self._for_all(self._names(nodes), "resume workers", "pbsnodes", "-c", "-N", "")
 
-    def admit(self, workers: Collection[Link]) -> None:
+    def admit(self, workers: Collection[Link], admitted: bool = True) -> None:
         """A drain outlasts the machine, so `resume` does this."""
 
     def write_off(self, nodes: Collection[str], reason: str, lost: Sequence[Job]) -> None:

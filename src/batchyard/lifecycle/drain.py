@@ -31,7 +31,8 @@ def occupied(live: LiveCluster, nodes: Collection[str], *, queues: bool = False)
 def stop_admission(live: LiveCluster, nodes: Collection[str], purpose: str) -> None:
     """Until a later `up`. A node that is draining already keeps its reason."""
     workers = (batch := live.scheduler()).workers()
-    open_ones = [node for node in nodes if node in workers and workers[node].state != "draining"]
+    running = [node for node in nodes if live.state(node) == "running"]  # HTCondor would wait for any other's answer
+    open_ones = [node for node in running if node in workers and workers[node].state != "draining"]
     batch.drain(open_ones, f"{OURS}to {purpose}")
 
 

@@ -2,9 +2,11 @@
 
 import time
 from collections.abc import Collection
+from contextlib import suppress
 
 from batchyard.batch.protocol import OURS, UNFIT
 from batchyard.converge.compare import Change
+from batchyard.lifecycle import proof
 from batchyard.lifecycle.decide import decide
 from batchyard.lifecycle.drain import await_any, occupied
 from batchyard.lifecycle.live import LiveCluster
@@ -13,6 +15,7 @@ from batchyard.lifecycle.outcome import Outcome
 from batchyard.lifecycle.rebuild import require_members
 from batchyard.lifecycle.up import carry_out
 from batchyard.model.errors import BatchyardError, InputError, listed
+from batchyard.ssh.link import UnreachableError
 
 _MOST_CHARACTERS = 200
 
@@ -36,6 +39,8 @@ def drain(live: LiveCluster, nodes: Collection[str], reason: str = "", *, wait: 
         workers = (batch := live.scheduler()).workers()
         live.amend(drained=live.record.drained | dict.fromkeys(nodes, reason))
         batch.drain([node for node in nodes if node in workers], reason)
+        with suppress(UnreachableError):
+            batch.admit([live.link(node) for node in nodes if live.state(node) == "running"], admitted=False)
         for node in nodes:
             live.journal.note("drained", node, reason=reason)
             outcome.changes[node].append(Change("worker", "drain", reason))
@@ -60,6 +65,7 @@ def resume(live: LiveCluster, nodes: Collection[str]) -> Outcome:
             for node in nodes
             if node in live.record.drained or (node in workers and workers[node].state == "draining")
         ]
+        proof.forget(live, drained)
         live.amend(drained={node: reason for node, reason in live.record.drained.items() if node not in nodes})
         batch.resume(held)
         outcome = carry_out(live, decide(live, nodes))

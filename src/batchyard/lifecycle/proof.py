@@ -1,6 +1,7 @@
 """Ready means proven: workers have joined, a user's job ran on them, and servers know their nodes."""
 
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 
 from batchyard.batch.protocol import OURS, Batch, Worker
 from batchyard.converge import ledger as ledgers
@@ -61,6 +62,14 @@ def unproven(live: LiveCluster, nodes: Collection[str], ledger: Ledger) -> dict[
     return {node: machine for node, machine in found.items() if ledger.proven.get(node) != machine}
 
 
+def forget(live: LiveCluster, nodes: Collection[str]) -> None:
+    """Have any later run prove and admit these workers, as it would new machines."""
+    if machines := unproven(live, nodes, Ledger()):
+        ledgers.append(
+            live.link(live.head), Ledger(proven={node: replace(on, host_key="none") for node, on in machines.items()})
+        )
+
+
 def departed(live: LiveCluster, states: Mapping[str, Worker], ledger: Ledger) -> list[str]:
     """Nodes of ours that the scheduler lists, though they are no members and have no machine."""
     present = {*live.members, *live.observation.machines}
@@ -98,18 +107,33 @@ def keep_drains(live: LiveCluster, states: Mapping[str, Worker]) -> None:
             live.scheduler().drain([node], reason)
 
 
+def _witness(live: LiveCluster, batch: Batch) -> tuple[list[str], dict[str, Worker]]:
+    """Any idle worker can show that the head works. They take a while to find a new one."""
+    members = set(live.members)
+    running = [node for node in live.running if node in members and live.blueprint.slots[node].is_worker]
+    for _ in polls(JOIN_SECONDS, 0.5):
+        states = batch.workers()
+        heard = [node for node in running if node in states and not states[node].silent]
+        if (idle := [node for node in heard if states[node].state == "idle"]) or len(heard) == len(running):
+            return idle[:1], states
+    if not heard:
+        raise BatchyardError(f"no worker has found {live.head} in {JOIN_SECONDS} s")
+    return [], states
+
+
 def _prove_workers(live: LiveCluster, batch: Batch, nodes: Collection[str], ledger: Ledger, outcome: Outcome) -> None:
     states, held = _bring_in_line(live, batch, nodes, ledger, outcome), live.record.drained
     workers = [node for node in nodes if live.blueprint.slots[node].is_worker and node not in held]
     new = unproven(live, workers, ledger)
     ours = [node for node in workers if node in states and states[node].awaits_us]
+    restarted = [node for node in nodes if node in held and outcome.changes[node]]
     with Trial(live) as trial:
         # While they are still drained, so that no user's job gets to a new machine first.
         trial.submit([node for node in ours if node in new and not states[node].has_jobs], first=True)
         batch.resume(ours)
         for waited in polls(JOIN_SECONDS, 0.3):
             states = batch.workers() if waited or ours else states
-            if all(node in states and states[node].state != "down" for node in workers):
+            if all(node in states and states[node].state != "down" for node in (*workers, *restarted)):
                 break
         keep_drains(live, states)
         outcome.notes += [f"{node} takes no jobs: it is drained ({held[node]})." for node in nodes if node in held]
@@ -127,8 +151,8 @@ def _prove_workers(live: LiveCluster, batch: Batch, nodes: Collection[str], ledg
                 or (live.head in nodes and outcome.changes[live.head])
             ):
                 to_try.append(node)
-        if not workers and live.head in nodes and outcome.changes[live.head]:  # any worker can show that the head works
-            to_try = [node for node in live.running if node in states and states[node].state == "idle"][:1]
+        if not workers and live.head in nodes and outcome.changes[live.head]:
+            to_try, states = _witness(live, batch)
         for node in to_try:
             live.progress.step(node, "running a job")
         for node, result in trial.run(to_try, states).items():

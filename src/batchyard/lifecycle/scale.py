@@ -82,7 +82,7 @@ def scale(
         going = [node for node in (*members, *live.surplus) if pool_of(node) == name and node not in chosen]
         if doomed := [node for node in going if node in states]:
             confirm(f"This destroys {listed(doomed)}, once no job runs there.")
-        coming = [node for node in chosen if node not in members or states.get(node) != "running"]
+        coming = [node for node in chosen if node not in members or node not in states]
         intend(live, coming, going)
         outcome = Outcome()
         if coming or not doomed:

@@ -215,7 +215,7 @@ def _roll_pool(
     profile, size = live.blueprint.slots[nodes[0]], 1
     # What an earlier run left half done, or failing, comes before any further machine.
     pending = images.outdated(live, nodes)
-    if done := [node for node in nodes if node not in pending]:
+    if done := [node for node in nodes if node not in pending and node not in live.record.drained]:
         outcome.add(carry_out(live, decide(live, done), upgrading=True))
     while not outcome.failures:
         members = set(live.members).intersection(nodes)

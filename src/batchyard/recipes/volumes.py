@@ -20,7 +20,7 @@ def needs_volume(unit: str, path: str = DATA) -> Template:
 
 @recipe("volumes")
 def volumes(node: NodeView, settings: Attributes) -> Yields:
-    # In the install phase, since the head needs its data volume before anything can be configured.
+    # In the install phase, since the head needs its ledger before anything can be configured.
     yield Template(SCRIPT, "volumes/mount.sh.j2", mode=0o755, phase="install")
     unit = Template("/etc/systemd/system/batchyard-volumes.service", "volumes/volumes.service.j2", phase="install")
     yield unit
