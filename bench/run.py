@@ -51,7 +51,7 @@ def pyinfra(inventory, expect):
 
 
 def destroy(inventory):
-    batchyard(inventory, "down", "-y", "--now", "--delete-data", "sclab")
+    batchyard(inventory, "down", "-y", "--now", "--delete-data", read_inventory(inventory).name)
 
 
 def boot_floor(inventory):
@@ -87,6 +87,48 @@ def first_job(rounds):
     return "Nothing to first job, 3 VMs, image cached", times
 
 
+def rebuild(rounds):
+    inventory = REPOSITORY / "inventories/sclab.py"
+    times = {"floor": [], "idle": [], "dead": []}
+
+    def take_away(*, deleted):
+        with LiveCluster(read_inventory(inventory), Silent()) as live, live.changing("bench"):
+            machines.remove(live, ["worker-2"]) if deleted else live.provider._cut_power("worker-2")
+
+    try:
+        batchyard(inventory, "up")
+        for _ in range(rounds):
+            take_away(deleted=True)
+            times["floor"].append(boot_floor(inventory))
+            batchyard(inventory, "up")
+            times["idle"].append(batchyard(inventory, "rebuild", "-y", "worker-2", expect="a job ran on worker-2"))
+            take_away(deleted=False)
+            times["dead"].append(batchyard(inventory, "rebuild", "-y", "worker-2", expect="a job ran on worker-2"))
+    finally:
+        destroy(inventory)
+    return "Rebuild one VM worker, against one VM's boot", times
+
+
+def add_one(rounds, folder):
+    """The floor is the same work in a cluster of two."""
+    text = (REPOSITORY / "inventories/sclab.py").read_text().replace('site="lab"', 'site="containers"')
+    sizes, times = {"floor": 2, "to 100": 100}, {"floor": [], "to 100": []}
+    inventories = {name: folder / f"of-{size}.py" for name, size in sizes.items()}
+    try:
+        for name, size in sizes.items():
+            inventories[name].write_text(text.replace("count=2", f"count=({size}, 200)").replace("sclab", f"of-{size}"))
+            batchyard(inventories[name], "up")
+        for _ in range(rounds):
+            for name, size in sizes.items():
+                done = f"2 nodes changed, and a job ran on worker-{size + 1}"
+                times[name].append(batchyard(inventories[name], "scale", "worker", size + 1, expect=done))
+                batchyard(inventories[name], "scale", "-y", "worker", size)
+    finally:
+        for inventory in filter(Path.exists, inventories.values()):
+            destroy(inventory)
+    return "Add one worker with scale, against a cluster of 2", times, 1.5
+
+
 def no_change(rounds, nodes, folder):
     inventory = folder / "many.py"
     text = (REPOSITORY / "inventories/sclab.py").read_text()
@@ -107,11 +149,11 @@ def no_change(rounds, nodes, folder):
     return f"No-change run, {nodes} containers", times
 
 
-def show(title, times):
+def show(title, times, target=TARGET):
     print(title)
     for name, runs in times.items():
         ratio = (
-            "" if name == "floor" else f"  {median(runs) / median(times['floor']):.2f}x the floor (target {TARGET}x)"
+            "" if name == "floor" else f"  {median(runs) / median(times['floor']):.2f}x the floor (target {target}x)"
         )
         print(
             f"  {name:<10} median {median(runs):6.2f} s  ({min(runs):.2f} to {max(runs):.2f}, {len(runs)} runs){ratio}"
@@ -121,19 +163,21 @@ def show(title, times):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=["first-job", "no-change"])
-    parser.add_argument(
-        "--rounds", type=int, default=3, help="of the first job; the no-change run gets three times as many"
-    )
+    parser.add_argument("--only", choices=["first-job", "no-change", "rebuild", "add-one"])
+    parser.add_argument("--rounds", type=int, default=3, help="on VMs; containers get three times as many")
     parser.add_argument("--nodes", type=int, default=50)
     options = parser.parse_args()
     scratch = Path(tempfile.mkdtemp(prefix="bench-", dir=folders.private(folders.cache())))
     os.environ |= {"BATCHYARD_CACHE": str(folders.cache()), "BATCHYARD_HOME": str(scratch / "home")}
     try:
-        if options.only != "no-change":
-            show(*first_job(options.rounds))
-        if options.only != "first-job":
-            show(*no_change(3 * options.rounds, options.nodes, scratch))
+        for name, measure in {
+            "first-job": lambda: first_job(options.rounds),
+            "no-change": lambda: no_change(3 * options.rounds, options.nodes, scratch),
+            "rebuild": lambda: rebuild(options.rounds),
+            "add-one": lambda: add_one(3 * options.rounds, scratch),
+        }.items():
+            if options.only in (None, name):
+                show(*measure())
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
 

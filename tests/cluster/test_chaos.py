@@ -3,6 +3,7 @@
 import os
 import random
 import signal
+import time
 from collections import Counter
 from itertools import count, pairwise
 
@@ -17,7 +18,7 @@ JOBS, SIZE, BOUNDS = 200, 3, (2, 4)
 JOB = """#!/bin/sh
 job=$1
 run=/home/alice/runs/$job.$(hostname).$(date +%s%N)
-for _ in 1 2 3 4 5 6 7 8; do date +%s.%N >>$run; sleep 0.25; done
+for _ in 1 2 3 4 5 6; do date +%s.%N >>$run; sleep 0.25; done
 until echo $job >/home/alice/done/$job; do sleep 1; done
 """
 SUBMIT = {
@@ -81,11 +82,12 @@ class Campaign:
         return self.random.choice(self.workers())
 
     def feed(self):
-        if self.submitted - int(self.site.head("ls /home/alice/done | wc -l")) < 15:
-            first, self.submitted = self.submitted, self.submitted + JOBS
-            command = SUBMIT[self.site.system].format(first=first, last=self.submitted - 1, most=JOBS - 1)
+        if self.submitted - int(self.site.head("ls /home/alice/done | wc -l")) < 10:
+            first, lot = self.submitted, 30 if self.submitted else JOBS
+            self.submitted += lot
+            command = SUBMIT[self.site.system].format(first=first, last=self.submitted - 1, most=lot - 1)
             self.yard.on("head-1", command, user="alice")
-            self.site.head("sleep 6")  # Slurm saves its queue every few seconds
+            self.saved = time.monotonic() + 6  # Slurm saves its queue every few seconds
 
     def converge(self):
         self.yard.batchyard("up", "-y")
@@ -97,6 +99,7 @@ class Campaign:
         self.yard.batchyard(*self.random.choice([("watch", "--once"), ("rebuild", "-y", node), ("up",)]))
 
     def kill_head(self):
+        time.sleep(max(self.saved - time.monotonic(), 0))
         self.site.kill("head-1")
         self.yard.batchyard(*self.random.choice([("rebuild", "-y", "head-1"), ("up",)]))
 
