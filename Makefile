@@ -6,9 +6,10 @@ BIN := .venv/bin
 SLOWEST := $(patsubst %,tests/cluster/test_%.py,day_two chaos main_path watch batch_contract day_to_day upgrade backup torque naked_images)
 SUITES := $(SLOWEST) $(filter-out $(SLOWEST),$(wildcard tests/cluster/test_*.py tests/node/test_*.py)) tests/unit
 RUN_SUITES := $(MAKE) --no-print-directory --jobs=3 --keep-going --output-sync=target $(SUITES)
+CAMPAIGNS := chaos-slurm chaos-torque chaos-htcondor
 SHELL_FILES := .ci/run $(shell find src templates tests -name '*.sh' -o -name '*.sh.j2')
 
-.PHONY: up down install install-dev lint test test-all chaos bench docs $(SUITES)
+.PHONY: up down install install-dev lint test test-all chaos bench docs $(SUITES) $(CAMPAIGNS)
 
 up: install
 	$(BIN)/pyinfra $(INVENTORY) deploys/cluster.py -y
@@ -51,7 +52,10 @@ test-all: lint
 	$(RUN_SUITES) MARKS='not chaos'
 
 chaos: install-dev
-	$(BIN)/pytest tests/cluster/test_chaos.py -m chaos -s
+	$(MAKE) --no-print-directory --jobs=3 --keep-going --output-sync=target $(CAMPAIGNS)
+
+$(CAMPAIGNS):
+	$(BIN)/pytest tests/cluster/test_chaos.py -m chaos -k $(@:chaos-%=%) -s
 
 # pytest exits 5 for a file whose tests are all long.
 $(SUITES):

@@ -196,7 +196,7 @@ class HTCondor:
         call = "touch" if admitted else "rm -f"
         each(workers, lambda worker: worker.script(f"{call} /var/lib/condor/admitted", "admit users' jobs"), 64)
 
-    def write_off(self, nodes: Collection[str], reason: str, lost: Sequence[Job]) -> None:
+    def write_off(self, nodes: Collection[str], reason: str, lost: Sequence[Job], *, hurry: bool = False) -> None:
         """HTCondor keeps no list of workers, so these are forgotten. The end of a job's shadow is what queues it.
 
         Another submit node does that for its own jobs, once their worker is back or their lease has ended.

@@ -118,8 +118,11 @@ class Batch(Protocol):
     def admit(self, workers: Collection[Link], admitted: bool = True) -> None:
         """Open proven machines to users' jobs or, beside a drain that must outlast a restart, close them."""
 
-    def write_off(self, nodes: Collection[str], reason: str, lost: Sequence[Job]) -> None:
-        """The machines are gone: drain them, queue their jobs again, and end those that forbid it."""
+    def write_off(self, nodes: Collection[str], reason: str, lost: Sequence[Job], *, hurry: bool = False) -> None:
+        """The machines are gone: drain them, queue their jobs again, and end those that forbid it.
+
+        With `hurry`, a system may let the new machines take jobs as soon as they join, with no `resume`.
+        """
 
     def leave(self, nodes: Collection[str]) -> None:
         """Forget workers that run no jobs any more."""

@@ -148,9 +148,11 @@ class Slurm:
     def admit(self, workers: Collection[Link], admitted: bool = True) -> None:
         """A drain outlasts the machine, so `resume` does this."""
 
-    def write_off(self, nodes: Collection[str], reason: str, lost: Sequence[Job]) -> None:
-        both = "scontrol update NodeName={} State=DRAIN", "scontrol update NodeName={} State=DOWN"
-        self._for_all("\n".join(both), nodes, "mark workers as down", f"Reason={reason}")
+    def write_off(self, nodes: Collection[str], reason: str, lost: Sequence[Job], *, hurry: bool = False) -> None:
+        """A node that is only down returns by itself. One that is resumed waits for a ping, which takes a second."""
+        states = ("DRAIN", "RESUME", "DOWN") if hurry else ("DRAIN", "DOWN")
+        calls = "\n".join(f"scontrol update NodeName={{}} State={state}" for state in states)
+        self._for_all(calls, nodes, "mark workers as down", f"Reason={reason}")
         # Slurm would hold them back for two minutes, for the sake of nodes that have seen the old run.
         again = [job.id for job in lost if job.rerunnable and set(job.nodes) <= set(nodes)]
         with suppress(BatchyardError):

@@ -128,7 +128,7 @@ class Torque:
     def admit(self, workers: Collection[Link], admitted: bool = True) -> None:
         """A drain outlasts the machine, so `resume` does this."""
 
-    def write_off(self, nodes: Collection[str], reason: str, lost: Sequence[Job]) -> None:
+    def write_off(self, nodes: Collection[str], reason: str, lost: Sequence[Job], *, hurry: bool = False) -> None:
         self.drain(nodes, reason)
         if lost:  # side by side, as the server tries to reach the worker for each
             call = (

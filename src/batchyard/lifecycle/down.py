@@ -9,7 +9,7 @@ from batchyard.lifecycle.drain import write_off
 from batchyard.lifecycle.live import LiveCluster
 from batchyard.lifecycle.outcome import Outcome
 from batchyard.lifecycle.up import Confirm, refuse
-from batchyard.lifecycle.vitals import examine
+from batchyard.lifecycle.vitals import ask
 from batchyard.model.errors import BatchyardError, listed
 from batchyard.model.layout import in_natural_order
 from batchyard.tasks import polls
@@ -81,7 +81,7 @@ def _refuse_for_jobs(live: LiveCluster) -> None:
     for _ in polls(2, 0.5):  # a job that has just ended is listed for a moment longer
         jobs = jobs_on(live.running, live.scheduler().jobs())
         busy = {node for job in jobs for node in job.nodes}
-        if not (busy := busy or {node for node, found in examine(live, live.running).items() if found == "working"}):
+        if not (busy := busy or {node for node, found in ask(live, live.running).items() if found == "working"}):
             return
     which = listed(job.id for job in jobs) or "the scheduler does not list them"
     raise BatchyardError(f"jobs are running on {listed(sorted(busy))} ({which}), so nothing was destroyed.\n{_NOW}")
@@ -89,7 +89,7 @@ def _refuse_for_jobs(live: LiveCluster) -> None:
 
 def _ask_workers(live: LiveCluster) -> None:
     """With no word from the scheduler, each machine must say for itself that it runs no job."""
-    found = examine(live, [node for node in live.running if node != live.head])
+    found = ask(live, [node for node in live.running if node != live.head])
     if busy := [node for node, vitals in found.items() if vitals in ("working", "mute")]:
         raise BatchyardError(
             f"the scheduler does not answer, and jobs may be running on {listed(sorted(busy))}, "

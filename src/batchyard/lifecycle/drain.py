@@ -8,9 +8,9 @@ from batchyard.batch.choose import ADAPTERS
 from batchyard.batch.protocol import OURS, jobs_on
 from batchyard.lifecycle.live import LiveCluster
 from batchyard.lifecycle.outcome import Outcome
-from batchyard.lifecycle.vitals import examine, may_run_jobs, note_failures
+from batchyard.lifecycle.vitals import ask, confirm_deaths, may_run_jobs, note_failures
 from batchyard.model.errors import BatchyardError, InputError, listed
-from batchyard.tasks import polls
+from batchyard.tasks import Task, polls
 
 DRAIN_SECONDS = 10  # for `up`, which has other work to finish
 PATIENT_SECONDS = 600  # for the commands that are about these very nodes
@@ -20,9 +20,9 @@ _JOBS, _QUEUE = "still runs jobs", "still has jobs in its queue"
 
 def occupied(live: LiveCluster, nodes: Collection[str], *, queues: bool = False) -> dict[str, str]:
     """Those that run jobs, by the scheduler's word or their own, or that keep a queue with some. Never stale."""
+    asking = Task(lambda: ask(live, nodes))
     now = live.monitor.look().fresh()
-    workers = now.workers
-    found = examine(live, nodes, workers)
+    found = confirm_deaths(live, asking.result(), workers := now.workers)
     note_failures(live, found)
     busy = {node: _JOBS for node in nodes if may_run_jobs(found[node], workers.get(node))}
     return busy | {job.queued_on: _QUEUE for job in now.jobs if queues and job.queued_on in nodes}
@@ -91,7 +91,9 @@ def await_any(live: LiveCluster, busy: Collection[str], seconds: float) -> None:
                 return
 
 
-def write_off(live: LiveCluster, nodes: Collection[str], purpose: str, outcome: Outcome) -> list[str]:
+def write_off(
+    live: LiveCluster, nodes: Collection[str], purpose: str, outcome: Outcome, *, hurry: bool = False
+) -> list[str]:
     """The machines are gone, so their jobs can run again with no two runs at once. Gives those that were workers."""
     if not (nodes and (batch := live.batch())):
         return []
@@ -101,9 +103,12 @@ def write_off(live: LiveCluster, nodes: Collection[str], purpose: str, outcome: 
     for node, worker in known.items():
         reasons.setdefault(worker.reason if worker.state == "draining" else f"{OURS}to {purpose}", []).append(node)
     lost = jobs_on(known, now.jobs)
+    # A new machine is kept drained so that its proof goes before the jobs that wait. With none, that only costs time.
+    hurry = hurry and not lost and not any(job.state == "queued" for job in now.jobs)
     for reason, group in reasons.items():
         # A job on several of them goes with the last, so that it cannot start again on another.
-        batch.write_off(group, reason, lost if group is next(reversed(reasons.values())) else [])
+        own = lost if group is next(reversed(reasons.values())) else []
+        batch.write_off(group, reason, own, hurry=hurry and reason.startswith(OURS))
     for job in lost:
         node = next(node for node in job.nodes if node in known)
         live.journal.note("job requeued" if job.rerunnable else "job lost", node, job=job.id, user=job.user)

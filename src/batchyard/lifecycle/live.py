@@ -187,6 +187,7 @@ class LiveCluster:
                 self._keys(),
                 system,
                 leaving,
+                len(self.blueprint.slots) + len(leaving),
                 elastic,
             )
             if self._topology != self._rendered:

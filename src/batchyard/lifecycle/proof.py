@@ -3,10 +3,10 @@
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 
-from batchyard.batch.protocol import OURS, Batch, Worker
+from batchyard.batch.protocol import Batch, Worker
 from batchyard.converge import ledger as ledgers
 from batchyard.converge.ledger import Ledger, Proven
-from batchyard.lifecycle.drain import write_off
+from batchyard.lifecycle.drain import stop_admission, write_off
 from batchyard.lifecycle.live import LiveCluster
 from batchyard.lifecycle.outcome import Outcome
 from batchyard.lifecycle.trial import Trial, explain
@@ -28,6 +28,9 @@ def ready(live: LiveCluster, nodes: Collection[str], ledger: Ledger, outcome: Ou
         if batch := live.batch():
             with outcome.catching(live.head):
                 _prove_workers(live, batch, sound, ledger, outcome)
+                # A new machine that has failed, in its setup or its job, would fail the users' jobs too.
+                if failed := unproven(live, outcome.failures.keys() & set(nodes), ledger):
+                    stop_admission(live, failed, "keep jobs off a machine that failed")
 
     def servers() -> None:
         for server, roster in rosters(live):
@@ -163,8 +166,6 @@ def _prove_workers(live: LiveCluster, batch: Batch, nodes: Collection[str], ledg
             live.progress.step(
                 node, "failed" if node in outcome.failures else f"ready, {result or 'ran a job'}", last=True
             )
-        # A machine that fails its job would fail the users' too.
-        batch.drain([node for node in to_try if node in new and node in outcome.failures], f"{OURS}it failed its proof")
         if fresh := {node: machine for node, machine in new.items() if node not in outcome.failures}:
             batch.admit([live.link(node) for node in fresh])
             ledgers.append(live.link(live.head), Ledger(proven=fresh))

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Collection, Iterable
 from contextlib import suppress
+from functools import partial
 
 from batchyard import folders
 from batchyard.batch.protocol import OURS
@@ -12,10 +13,12 @@ from batchyard.lifecycle.decide import decide
 from batchyard.lifecycle.drain import PATIENT_SECONDS, as_they_empty, stop_admission
 from batchyard.lifecycle.live import LiveCluster
 from batchyard.lifecycle.outcome import MACHINE, Outcome
+from batchyard.lifecycle.plan import AT_ONCE
 from batchyard.lifecycle.up import Confirm, carry_out, check, refuse
-from batchyard.lifecycle.vitals import examine, note_failures
+from batchyard.lifecycle.vitals import ask, note_failures
 from batchyard.model.errors import BatchyardError, InputError, listed
 from batchyard.providers.boot import plain_console
+from batchyard.tasks import Task
 
 _CONSOLES_KEPT = 10  # of each node
 
@@ -32,6 +35,8 @@ def rebuild(
     """A live worker is drained first, for at most `timeout` seconds. With `now`, its jobs are queued again instead."""
     nodes = require_members(live, nodes)
     with live.changing(f"rebuild {listed(nodes, 3)}"):
+        for node in {live.head, *nodes[:AT_ONCE]}.intersection(live.running):
+            Task(partial(live.link(node).client, patience=3))  # while the recipes run
         decision = check(live, require_members(live, nodes), replacing=nodes)
         jobs = " Their running jobs are interrupted." if now else ""
         confirm(
@@ -75,13 +80,13 @@ class Replacement:
             if live.head in self.outcome.failures:
                 return
             workers = [node for node in group if slots[node].is_worker]
-            if group == [live.head] and examine(live, workers).get(live.head) != "working":
+            if group == [live.head] and ask(live, workers).get(live.head) != "working":
                 workers = []  # its scheduler may be what is broken
             if workers and drain_seconds is None and group != [live.head]:
                 stop_admission(live, workers, self._purpose)
             draining = [] if drain_seconds is None else workers
             if at_once := [node for node in group if node not in draining]:
-                found = examine(live, at_once)
+                found = ask(live, at_once)
                 note_failures(live, {node: "dead" if vitals == "mute" else vitals for node, vitals in found.items()})
                 self._swap(at_once)
             for empty in as_they_empty(live, draining, self._purpose, drain_seconds or 0, self.outcome, self._again):

@@ -69,6 +69,7 @@ class Trial:
             if ask := waited - asked > 3:
                 asked, now = waited, live.monitor.look()
                 ask, states, jobs = not now.stale, now.workers, {job.id: job for job in now.jobs}
+                occupied = {node for job in now.jobs for node in job.nodes}
             answers = head.script(f"grep -lsx {PROOF_USER} {self._stem}.*.ran || :", "read the jobs' answers")
             ran = {name.split(".")[1] for name in answers.split()}
             for node in pending:
@@ -81,8 +82,11 @@ class Trial:
                     problem = f"took a job, but its answer did not reach the shared home{f': {log}' if log else ''}"
                     results[node] = explain(live, node, state, problem)
                     del self._waiting[node]
-                elif ask and job and job.state == "queued" and job.demand and not (state and state.state == "idle"):
-                    results[node] = _BUSY if state and state.has_jobs else explain(live, node, state)
+                elif ask and job and job.state == "queued" and job.demand:
+                    if node in occupied:
+                        results[node] = _BUSY
+                    elif not (state and state.state in ("idle", "busy")):
+                        results[node] = explain(live, node, state)
             if len(results) == len(nodes):
                 break
         for node in set(nodes) - results.keys():

@@ -72,7 +72,9 @@ def _start(live: LiveCluster, decision: Decision, *, upgrading: bool = False, di
             write_off(live, decision.start, "prove it, as it was off", outcome)
     with live.claiming() as is_new:
         decision = decide(live, decision.only) if is_new else decision
-        return _Run(live, decision, machines.power_on(live, decision, settled, upgrading=upgrading), outcome, diffs)
+        return _Run(
+            live, decision, machines.power_on(live, decision, settled, upgrading=upgrading), outcome, diffs, upgrading
+        )
 
 
 def carry_out(
@@ -119,12 +121,19 @@ def _is_unconfigured(wanted: Wanted, seen: Seen) -> bool:
 
 class _Run:
     def __init__(
-        self, live: LiveCluster, decision: Decision, powering: dict[str, Task[None]], outcome: Outcome, diffs: bool
+        self,
+        live: LiveCluster,
+        decision: Decision,
+        powering: dict[str, Task[None]],
+        outcome: Outcome,
+        diffs: bool,
+        upgrading: bool,
     ) -> None:
         self._live = live
         self._decision = decision
         self._powering = powering
         self._diffs = diffs
+        self._upgrading = upgrading
         self._bakery = Bakery(live.lab, live.progress)
         self.nodes = sorted([*decision.servers, *decision.nodes], key=lambda node: node != live.head)
         self._board = Board(self.nodes, live.progress)
@@ -149,7 +158,7 @@ class _Run:
             if nodes and self._await_ledger().proven:
                 self._await_head(nodes[0])
                 self._live.lock.check()
-                write_off(self._live, nodes, "prove its new machine", self.outcome)
+                write_off(self._live, nodes, "prove its new machine", self.outcome, hurry=not self._upgrading)
 
         self._once(nodes[0] if nodes else None, work)
 

@@ -1,6 +1,7 @@
 """Asks a node itself how it is. The scheduler's view lags, and a server that has just restarted may not know a job."""
 
 from collections.abc import Collection, Mapping
+from functools import partial
 from typing import Literal
 
 from batchyard.batch.choose import ADAPTERS
@@ -39,17 +40,17 @@ def _is_cut_off(live: LiveCluster, node: str) -> bool:
     return reply.status == 124 or b"No route to host" in reply.err
 
 
-def examine(
-    live: LiveCluster, nodes: Collection[str], workers: Mapping[str, Worker] | None = None
-) -> dict[str, Vitals]:
-    """Only given the scheduler's view of the `workers` does it call any dead."""
+def ask(live: LiveCluster, nodes: Collection[str]) -> dict[str, Vitals]:
+    """This alone calls none dead."""
+    return dict(zip(nodes, each(nodes, partial(_ask, live), AT_ONCE), strict=True))
 
-    def one(node: str) -> Vitals:
-        if (found := _ask(live, node)) != "mute" or workers is None or live.state(node) != "running":
-            return found
-        return "dead" if (node in workers and workers[node].silent) or _is_cut_off(live, node) else "mute"
 
-    return dict(zip(nodes, each(nodes, one, AT_ONCE), strict=True))
+def confirm_deaths(live: LiveCluster, found: Mapping[str, Vitals], workers: Mapping[str, Worker]) -> dict[str, Vitals]:
+    def is_dead(node: str) -> bool:
+        return (node in workers and workers[node].silent) or _is_cut_off(live, node)
+
+    mute = [node for node, vitals in found.items() if vitals == "mute" and live.state(node) == "running"]
+    return {**found, **{node: "dead" for node, dead in zip(mute, each(mute, is_dead, AT_ONCE), strict=True) if dead}}
 
 
 def may_run_jobs(vitals: Vitals, worker: Worker | None) -> bool:

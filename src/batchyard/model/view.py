@@ -57,6 +57,7 @@ class Topology:
     admin_keys: tuple[str, ...]
     batch_system: str | None
     leaving: tuple[Peer, ...]  # no longer declared, but not yet destroyed: their jobs still need the servers
+    most_nodes: int = 0  # that it may have at once
     elastic: tuple[Profile, ...] = ()  # the pools that may grow, even from no node
 
 
@@ -70,6 +71,7 @@ class ClusterView:
         self.router = topology.router
         self.admin_keys = topology.admin_keys
         self.head = topology.head
+        self.most_nodes = topology.most_nodes
         self.batch_system = topology.batch_system
         self.needed: set[Need] = set()
 

@@ -5,7 +5,6 @@ from typing import Annotated
 from pydantic import Field
 
 from batchyard.model.checks import Listening, Succeeds
-from batchyard.model.cluster import MOST_NODES
 from batchyard.model.recipe import Attributes, Yields, recipe
 from batchyard.model.resources import Command, Directory, File, Package, Service, Template
 from batchyard.model.schema import MIB, matching
@@ -15,6 +14,8 @@ from batchyard.recipes.volumes import needs_volume
 
 _STATE = f"{STATE}/slurm"
 SERVER_PORT, WORKER_PORT = 6817, 6818
+# Each query costs by the size of Slurm's table of nodes, and another size needs a restart. Hence a few wide steps.
+_TABLE_SIZES = (1024, 4096, 16384)
 _CHECK = "/usr/local/sbin/check-slurm-conf"
 
 
@@ -54,7 +55,7 @@ def server(node: NodeView, settings: Settings) -> Yields:
         head=node.cluster.head,
         state=_STATE,
         elastic=node.cluster.elastic_pools(recipe="slurm.worker"),
-        most_nodes=MOST_NODES,
+        most_nodes=next((size for size in _TABLE_SIZES if size >= 2 * node.cluster.most_nodes), _TABLE_SIZES[-1]),
         settings=settings,
     )
     cgroup = Template("/etc/slurm/cgroup.conf", "slurm/cgroup.conf.j2")

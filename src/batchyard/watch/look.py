@@ -10,7 +10,7 @@ from batchyard.batch.monitor import Snapshot
 from batchyard.converge import ledger as ledgers
 from batchyard.lifecycle import proof
 from batchyard.lifecycle.live import LiveCluster
-from batchyard.lifecycle.vitals import examine
+from batchyard.lifecycle.vitals import ask, confirm_deaths
 from batchyard.model.blueprint import Profile
 from batchyard.model.errors import BatchyardError
 from batchyard.model.layout import pool_of
@@ -61,7 +61,7 @@ def look(live: LiveCluster) -> World:
 
     nodes = [facts(node) for node in (*members, *surplus) if pool_of(node) in profiles]
     suspects = [node.name for node in nodes if node.looks_wrong and not node.held_back and not now.stale]
-    vitals = examine(live, suspects, now.workers)
+    vitals = confirm_deaths(live, ask(live, suspects), now.workers)
     return World(
         time.time(),
         {name: _pool(profile, system) for name, profile in profiles.items()},
