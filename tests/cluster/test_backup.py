@@ -31,6 +31,7 @@ def test_a_full_home_stops_no_job_and_a_larger_volume_keeps_its_data(site):
     site.head("systemctl restart slurmctld")
     assert eventually(lambda: site.recorded(job)) and site.job(queued)
     site.batch.cancel([queued])
+    assert site.yard.json("rebuild", "-y", "worker-1")["proven"] == ["worker-1"]
 
     before, sum_of = site.machines(), site.head("cksum </home/alice/fill")
     site.declare(1, head='volumes={"data": "200M"}')
@@ -91,3 +92,18 @@ def test_restore_brings_back_homes_secrets_and_the_queue(site, rebuilt_first):
     first, second = map(int, site.head("cat /home/alice/first /home/alice/z/second").split())
     assert first - second in (0, 1)
     assert site.yard.changes() == set()
+
+
+def test_homes_keep_their_uids_when_only_the_ledger_is_lost(site):
+    uid = site.head("id -u alice")
+    site.head("rm /srv/state/batchyard/ledger")
+    site.yard.write(
+        site.yard.inventory,
+        (site.yard.folder / site.yard.inventory).read_text().replace("{'alice'", "{'aaron': {}, 'alice'"),
+    )
+    site.yard.batchyard("up")
+    assert (
+        site.head("grep 'uid alice' /srv/state/batchyard/ledger")
+        == f"uid alice {uid}"
+        != f"uid alice {site.head('id -u aaron')}"
+    )

@@ -98,7 +98,16 @@ def test_a_cluster_on_a_remote_hypervisor(yard, hypervisor, tmp_path):
     ).split() == ["active", "0"]
 
     yard.environment["BATCHYARD_HOME"] = str(tmp_path / "a colleague's")
+    yard.environment["BATCHYARD_CACHE"] = str(tmp_path / "empty cache")
     assert yard.changes("up") == set()
+    with yard.background("rebuild", "-y", "node-1") as first:
+        first.awaits("booting")
+        yard.environment["BATCHYARD_HOME"] = str(tmp_path / "a third's")
+        assert "demo is locked by" in yard.batchyard("up").stderr
+    assert not list((tmp_path / "empty cache").glob("images/*"))  # the site's copy was used
+    yard.environment["RESTIC_PASSWORD"] = "secret"
+    assert yard.json("backup", "backups")["files"]
+    assert [event["event"] for event in yard.json("status", "--history")["events"]].count("made") == 2
 
     (yard.folder / "keys/me.pub").unlink()
     assert "The last one cannot be removed" in yard.deploy("-y", status=2).stderr
@@ -108,7 +117,6 @@ def test_a_cluster_on_a_remote_hypervisor(yard, hypervisor, tmp_path):
     assert hypervisor.virsh("list", "--all", "--name").stdout.strip() == ""
     assert hypervisor.virsh("net-list", "--all", "--name").stdout.strip() == ""
     assert all(file.name.startswith("batchyard-image.") for file in (hypervisor.folder / "pool").iterdir())
-    yard.environment["BATCHYARD_CACHE"] = str(tmp_path / "empty cache")
     yard.batchyard("image", "prune", "--all", "-y")
     assert list((hypervisor.folder / "pool").iterdir()) == []
 

@@ -13,6 +13,20 @@ long = pytest.mark.long
 CORES = {"slurm": "-c {}", "torque": "-l nodes=1:ppn={}", "htcondor": "request_cpus={}"}
 HELD = {"slurm": "--hold", "torque": "-h", "htcondor": "hold=true"}
 DAEMON = {"slurm": "slurmd", "torque": "pbs_mom", "htcondor": "condor"}
+# As a project's recipe, it is inside watch's process. It holds that up for as long as its own file exists.
+PAUSE = """
+import os, time
+from batchyard.lifecycle import drain
+from batchyard.watch import act
+
+def stop_admission(*given, file=__file__, os=os, time=time, drain=drain):
+    print("about to drain", flush=True)
+    while os.path.exists(file):
+        time.sleep(0.1)
+    drain.stop_admission(*given)
+
+act.stop_admission = stop_admission
+"""
 BIG = [("big", 'count=(0, 1), cpus=4, memory="2G"')]
 
 
@@ -53,6 +67,20 @@ def test_an_idle_worker_goes_after_its_delay_and_a_busy_one_stays(site):
     settings(site, idle_after="1s")
     assert eventually(lambda: once(site)) == {("remove", "big-1")}
     assert site.machines().keys() == {"head-1", "worker-1"} and site.states() == {"worker-1": "busy"}
+
+
+def test_a_job_that_starts_just_before_an_idle_worker_is_removed_is_safe(site):
+    site.yard.batchyard("scale", "worker", "2")
+    settings(site, idle_after="0s")
+    pause = site.yard.write("recipes/pause.py", PAUSE)
+    with site.yard.background("watch", "--once") as watching:
+        watching.awaits("about to drain")
+        site.run("worker-2", "late")
+        pause.unlink()
+    assert "A job has just started on worker-2" in watching.said and site.states()["worker-2"] == "busy"
+    site.finish("late")
+    assert site.notes("late") == ["start a b", "end"]
+    assert eventually(lambda: once(site)) == {("remove", "worker-2")}
 
 
 def test_nothing_is_destroyed_while_the_scheduler_is_away(site):

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from yard import BIN, REPOSITORY
+from yard import BIN, REPOSITORY, examples
 
 
 def test_init_makes_a_project_that_plans_and_never_overwrites(yard, tmp_path):
@@ -39,6 +39,32 @@ def test_commands_on_a_cluster_that_does_not_exist(yard):
     assert not any(check["ok"] for check in yard.json("verify", status=1)["checks"])
     assert yard.json("down") == {"destroyed": []}
     assert not yard.home.exists()
+
+
+@pytest.mark.parametrize(
+    ("words", "status", "said"),
+    [
+        (["rebuild", "wroker-1"], 2, 'did you mean "worker-1"'),
+        (["rebuild", "worker-1"], 1, "demo does not exist yet"),
+        (["rebuild", "worker-1", "--timeout=soon"], 2, "--timeout: 'soon' is not a time"),
+        (["scale", "worker", "3"], 2, "a fixed count of 2"),
+        (["scale", "wroker", "2"], 2, 'did you mean "worker"'),
+        (["upgrade", "--refresh", "--rollback"], 2, "choose one"),
+        (["upgrade", "--max-unavailable=0"], 2, "--max-unavailable takes"),
+        (["watch", "--once"], 1, "demo does not exist yet"),
+        (["watch", "--metrics=http"], 2, "PORT or HOST:PORT"),
+        (["backup", "folder"], 2, "give its password"),
+    ],
+)
+def test_day_two_commands_refuse_and_create_nothing(yard, words, status, said):
+    yard.declare()
+    assert said in yard.batchyard(*words, status=status).stderr
+    assert not yard.home.exists()
+
+
+def test_systemd_takes_the_sample_unit(yard):
+    text = examples("watch.md")["batchyard-watch.service"].replace("/opt/cluster/.venv/bin/batchyard", "/bin/true")
+    assert "watch.service" not in yard.run("systemd-analyze", "verify", yard.write("watch.service", text)).all
 
 
 def test_doctor_names_what_is_lacking(yard):

@@ -1,5 +1,6 @@
 """The ledger, the manifest, tags and records: what they promise, and that format 1 opens."""
 
+import json
 from contextlib import suppress
 
 import pytest
@@ -10,15 +11,29 @@ from batchyard import BatchyardError, InputError, User
 from batchyard.converge import ledger
 from batchyard.converge.ledger import Ledger, Proven
 from batchyard.converge.manifest import read_manifest
-from batchyard.providers.stored import Record, Tags
+from batchyard.providers.stored import Holder, Record, Tags
 
 LEDGER = "format 1\nuid alice 10000\nsecret munge abc\nproven w-1 2 8 ssh-ed25519 OLD\nproven w-1 2 8 ssh-ed25519 NEW\n"
 MANIFEST = '{"format": 1, "owned": {"file /etc/munge/munge.key": "secret"}}'
 TAGS = """{"format": 1, "cluster": "c", "cluster_id": "i", "node": "w-1", "address": "10.0.0.3", "image": "k",
-    "host_key": "ssh-ed25519 A", "cpus": 1, "memory": 1, "disk": 1, "volumes": ["data"]}"""
+    "host_key": "ssh-ed25519 A", "cpus": 1, "memory": 1, "disk": 1, "volumes": ["data"],
+    "system": "debian-12", "made": 2.5, "baked": 1.5}"""
 RECORD = """{"format": 1, "cluster": "c", "cluster_id": "i", "head": "h-1", "subnet": "10.0.0.0/24",
-    "addresses": {"h-1": "10.0.0.2"}, "disks": ["d"], "volumes": ["v"]}"""
-FORMATS = [(ledger.parse, LEDGER), (read_manifest, MANIFEST), (Tags.read, TAGS), (Record.read, RECORD)]
+    "addresses": {"h-1": "10.0.0.2"}, "disks": ["d"], "volumes": ["v"], "sizes": {"h-1.data": 9},
+    "members": ["h-1"], "leaving": ["w-2"], "drained": {"w-1": "why"},
+    "images": {"w": {"on_trial": true, "rolled_back": false, "rejected": "", "since": 3, "previous": null, "current":
+        {"key": "k", "system": "debian-12", "layers": ["b", "k"], "disk": "d", "edition": "e", "at": 1.5}}},
+    "revision": {"digest": "d", "commit": "c", "uncommitted": {"f": ""}, "earlier": ["e"], "clone": "x", "by": "a@b",
+        "at": 3}}"""
+HOLDER = """{"format": 1, "cluster": "c", "cluster_id": "t", "who": "a@b", "doing": "up", "since": 1, "machine": "m",
+    "pid": 2, "beat": 3}"""
+FORMATS = [
+    (ledger.parse, LEDGER),
+    (read_manifest, MANIFEST),
+    (Tags.read, TAGS),
+    (Record.read, RECORD),
+    (Holder.read, HOLDER),
+]
 
 
 def test_format_1_opens():
@@ -26,8 +41,8 @@ def test_format_1_opens():
         {"alice": 10000}, {"munge": "abc"}, {"w-1": Proven(2, 8, "ssh-ed25519 NEW")}
     )
     assert read_manifest(MANIFEST, "") == {"file /etc/munge/munge.key": "secret"}
-    assert Tags.read(TAGS, "").volumes == ("data",)
-    assert Record.read(RECORD, "").addresses == {"h-1": "10.0.0.2"}
+    for kind, text in ((Tags, TAGS), (Record, RECORD), (Holder, HOLDER)):
+        assert kind.read(text, "").model_dump(mode="json") == json.loads(text)
 
 
 @pytest.mark.parametrize(("read", "text"), FORMATS)

@@ -27,9 +27,10 @@ head=$(condor_config_val FULL_HOSTNAME)
 ask
 others=$(condor_status -schedd -constraint "Machine != \\"$head\\"" -af Name)
 for name in $others; do ask -name "$name"; done"""
-_SUBMIT = """cat >"$0.sh" && chmod +x "$0.sh" &&
-exec condor_submit -terse executable="$0.sh" output="$0" "$@" -queue 1 </dev/null"""
-_TELL = 'timeout 20 condor_drain "$@" "$0" >&2 && echo "$0"; :'
+# The script travels in the job's arguments, since the home may be full.
+_SUBMIT = """exec condor_submit -terse executable=/bin/sh "arguments=\\"-c 'echo $(base64 -w0)|base64 -d|sh'\\"" \\
+output="$0" "$@" -queue 1 </dev/null"""
+_TELL = 'for node; do :; done; timeout 20 condor_drain "$@" >&2 && echo "$node"; :'
 
 Ad = dict[str, Any]
 
@@ -167,7 +168,7 @@ class HTCondor:
         if not pending:
             return
         names = line("printf", "%s\\n", *(f"{node}.{DOMAIN}" for node in pending))
-        tell = line("xargs", "-P16", "-I{}", "sh", "-c", _TELL, "{}", *options)
+        tell = line("xargs", "-P16", "-n1", "sh", "-c", _TELL, "-", *options)
         told = set(map(_node, self._head.script(f"{names} | {tell}", "drain workers", 120 + 2 * len(pending)).split()))
         for _ in polls(_SETTLE_SECONDS, 0.3):
             view = self._view()

@@ -8,7 +8,15 @@ show() {
         echo restoring
     elif [ -e "$1/batchyard/ledger" ]; then
         cat "$1/batchyard/ledger"
+    else
+        owners
     fi
+}
+
+# If the ledger was lost and the homes were not, nobody must get another's uid.
+owners() {
+    [ ! -d /srv/data/home ] || find /srv/data/home -mindepth 1 -maxdepth 1 -type d -uid +999 -printf 'uid %f %U\n' |
+        grep -x 'uid [a-z_][a-z0-9_.-]* [0-9]*' || :
 }
 
 # Only a node's last machine matters, and an elastic pool makes many.
@@ -24,7 +32,7 @@ append() {
     cd "$1/batchyard" || exit
     exec 9>lock
     flock 9
-    if [ -e ledger ]; then compacted ledger; else echo "format $2"; fi >ledger.new
+    if [ -e ledger ]; then compacted ledger; else echo "format $2" && owners; fi >ledger.new
     shift 2
     printf '%s\n' "$@" >>ledger.new
     sync ledger.new

@@ -50,8 +50,8 @@ class Trial:
                 self._live.link(self._live.head).run(f"find {_HOME} -maxdepth 1 -name 'proof-*' {stale} -delete")
 
     def submit(self, nodes: Collection[str], *, first: bool = False) -> None:
-        # The answer comes back through the shared home, so the job proves that too.
-        script = f'#!/bin/sh\nread -r host </proc/sys/kernel/hostname\nid -un >{self._stem}."$host".ran\n'
+        # The answer comes through the shared home, so the job proves that too. An empty file fits in a full one.
+        script = f'#!/bin/sh\nread -r host </proc/sys/kernel/hostname\n: >{self._stem}."$host".ran\n'
         if submissions := [Submission(PROOF_USER, node, script, f"{self._stem}.{node}.log", first) for node in nodes]:
             self._used = True
             self._waiting |= zip(nodes, self._live.monitor.submit(submissions), strict=True)
@@ -70,7 +70,9 @@ class Trial:
                 asked, now = waited, live.monitor.look()
                 ask, states, jobs = not now.stale, now.workers, {job.id: job for job in now.jobs}
                 occupied = {node for job in now.jobs for node in job.nodes}
-            answers = head.script(f"grep -lsx {PROOF_USER} {self._stem}.*.ran || :", "read the jobs' answers")
+            answers = head.script(
+                f"find {self._stem}.*.ran -user {PROOF_USER} 2>/dev/null || :", "read the jobs' answers"
+            )
             ran = {name.split(".")[1] for name in answers.split()}
             for node in pending:
                 state = states.get(node)
