@@ -123,7 +123,7 @@ class Campaign:
         self.site.on(node, f"mount -t tmpfs -o size=1M,mode=755,uid=$(stat -c %u {spool}) spool {spool}")
         self.yard.batchyard("resume", node)
         self.site.on(node, f"cat /dev/zero >{spool}/fill; sleep 8")
-        self.yard.batchyard("rebuild", "-y", node)
+        self.yard.batchyard("rebuild", "-y", "--now", node)
 
     FAULTS = (kill_worker, kill_head, partition_worker, stop_scheduler, fill_disk)
 

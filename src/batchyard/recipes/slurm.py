@@ -63,6 +63,9 @@ def server(node: NodeView, settings: Settings) -> Yields:
     state = Directory(_STATE, owner="slurm", group="slurm", mode=0o700, recursive=True)
     yield Template(_CHECK, "slurm/check-conf.sh.j2", mode=0o755, phase="install")
     yield from (Package(debian="slurmctld", el="slurm-slurmctld"), config, cgroup, unit, state)
+    yield Template(
+        "/etc/systemd/system/slurmctld.service.d/crash.conf", "slurm/crash.conf.j2", state=_STATE, phase="install"
+    )
     yield Service("slurmctld", restart_on=[config, cgroup, unit])
     yield Listening(SERVER_PORT)
     last = f"{_STATE}/slurm.conf.last"  # while there is none, no worker has any settings
