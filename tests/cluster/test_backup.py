@@ -76,6 +76,8 @@ def test_restore_refuses_over_data_and_with_a_wrong_password(site):
     assert "no restic repository" in site.yard.batchyard("restore", "elsewhere", status=2).stderr
     wrong = site.yard.write("wrong", "guess\n")
     assert "not the password" in site.yard.batchyard("backup", "my backups", "--password-file", wrong, status=2).stderr
+    assert "is a file" in site.yard.batchyard("backup", wrong, status=2).stderr
+    assert "nor an empty folder" in site.yard.batchyard("backup", ".", status=2).stderr
     assert site.machines() == before and site.head(SHOW) == site.shown
 
 
@@ -84,6 +86,9 @@ def test_restore_brings_back_homes_secrets_and_the_queue(site, rebuilt_first):
     site.yard.batchyard("down", "-y", "--now", "--delete-data", "demo")
     if rebuilt_first:
         site.yard.batchyard("up")
+    else:
+        assert "is not one snapshot" in site.yard.batchyard("restore", "my backups", "--snapshot=x", status=2).stderr
+        assert site.yard.nodes("machine")["head-1"] == "absent"
     assert site.yard.json("restore", "-y", "my backups")["proven"] == ["worker-1"]
     site.live.close()
     site.connect()

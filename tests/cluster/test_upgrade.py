@@ -1,12 +1,14 @@
 """New images for a Slurm cluster of containers. The tests are steps, and run in order."""
 
 import json
+import shlex
 
 import pytest
 
 from batchyard.images import cache
 from yard import HEAD, WORKERS, eventually
 
+POOLS = [("head", "server"), ("worker", "worker")]
 RECIPE = """
 from batchyard import Command, File, recipe
 
@@ -105,3 +107,29 @@ def test_a_refresh_lists_the_versions_that_change(cluster):
         assert cluster.nodes("image") == before
     finally:
         cache.delete({key for pool in images for key in pool["current"]["layers"]})
+
+
+@pytest.mark.long
+def test_slurm_moves_to_another_system_only_without_its_queue(yard):
+    def declare_system(system):
+        yard.declare(
+            *(f'Pool("{pool}", roles=["slurm_{role}"], image="{system}")' for pool, role in POOLS), users={"alice": {}}
+        )
+
+    declare_system("debian-12")
+    yard.batchyard("up")
+    job = yard.on("head-1", "sbatch --parsable --hold --wrap true", user="alice")
+    declare_system("debian-13")
+    assert "An upgrade is pending" in yard.batchyard("up").stdout
+    advice = yard.batchyard("upgrade", "-y", status=2).stderr
+    yard.batchyard("down", "-y")
+    assert "cannot move to debian-13" in yard.batchyard("up", status=1).stderr
+    declare_system("debian-12")
+    yard.batchyard("down", "-y")
+    yard.batchyard("up")
+    assert yard.on("head-1", "squeue -h -o %i") == job
+
+    declare_system("debian-13")
+    yard.batchyard(*shlex.split(advice.splitlines()[-1])[1:])
+    assert yard.json("upgrade", "-y")["proven"] == ["worker-1"]
+    assert yard.on("worker-1", "cat /etc/debian_version").startswith("13")

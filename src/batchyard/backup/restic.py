@@ -45,6 +45,14 @@ class Repository:
         place = self.place.removeprefix("rclone:").removeprefix("local:")
         return place if re.match(r"[\w. -]*:", place) else str(Path(place).expanduser().absolute())
 
+    def require_empty(self) -> None:
+        """Before a repository is made there. Given a file, rclone would serve the folder that holds it."""
+        listing = subprocess.run(
+            ["rclone", "lsf", "--", self.for_rclone], capture_output=True, stdin=subprocess.DEVNULL
+        )
+        if listing.stdout:
+            raise InputError(f"{self.place} is neither a restic repository nor an empty folder, so nothing was written")
+
 
 class Restic:
     def __init__(self, head: Link, repository: Repository, url: str) -> None:
@@ -82,6 +90,8 @@ class NoRepositoryError(InputError):
 def lent(repository: Repository, head: Link) -> Iterator[Restic]:
     """Other users of either machine reach the ports too, hence a password for this one time."""
     require("backup")
+    if (path := Path(repository.for_rclone)).is_absolute() and path.is_file():
+        raise InputError(f"{repository.place} is a file, and a repository is a folder")
     key = secrets.token_hex(16)
     with subprocess.Popen(
         ["sh", "-c", _SERVE, repository.for_rclone],

@@ -39,13 +39,12 @@ def restore(live: LiveCluster, repository: Repository, snapshot: str = "", *, co
     with live.changing("restore"):
         standing = in_natural_order(live.observation.machines)
         bare_head(live)
-        held, _, example = live.link(live.head).script(_INSPECT, "look at its volumes").partition("\n")
-        _refuse_over_data(live, held, example.strip())
-        with lent(repository, live.link(live.head)) as restic:
-            begun = held.removeprefix("restoring ") if held.startswith("restoring ") else ""
-            chosen = _choose(live, restic, snapshot or begun)
-        if begun and chosen["id"] != begun:
-            raise InputError(f"a restore of the snapshot {begun[:8]} was interrupted; finish that one")
+        try:
+            held, chosen = _prepare(live, repository, snapshot)
+        except InputError:
+            if not standing:
+                destroy_machines(live, now=True)
+            raise
         if held == "ledger" or (standing and standing != [live.head]):
             confirm(
                 f"This destroys the machines {listed(in_natural_order(live.observation.machines))} and makes them anew."
@@ -67,6 +66,18 @@ def restore(live: LiveCluster, repository: Repository, snapshot: str = "", *, co
             f"The snapshot {chosen['id'][:8]} of {chosen['time'][:19].replace('T', ' ')} UTC is restored."
         )
         return outcome
+
+
+def _prepare(live: LiveCluster, repository: Repository, snapshot: str) -> tuple[str, dict[str, Any]]:
+    """What the volumes hold, and the snapshot to restore."""
+    held, _, example = live.link(live.head).script(_INSPECT, "look at its volumes").partition("\n")
+    _refuse_over_data(live, held, example.strip())
+    begun = held.removeprefix("restoring ") if held.startswith("restoring ") else ""
+    with lent(repository, live.link(live.head)) as restic:
+        chosen = _choose(live, restic, snapshot or begun)
+    if begun and chosen["id"] != begun:
+        raise InputError(f"a restore of the snapshot {begun[:8]} was interrupted; finish that one")
+    return held, chosen
 
 
 def _refuse_over_data(live: LiveCluster, held: str, example: str) -> None:

@@ -36,6 +36,7 @@ def backup(live: LiveCluster, repository: Repository) -> Backup:
         try:
             drafts = [found["id"] for found in restic.snapshots(live.name, _DRAFT)]
         except NoRepositoryError:
+            repository.require_empty()
             live.progress.step("backup", f"making the repository {repository.place}")
             restic.run("init")
             drafts = []

@@ -112,6 +112,9 @@ class HTCondor:
     def is_installed(self) -> bool:
         return is_enabled(self._head, "condor")
 
+    def bars_another_system(self) -> str:
+        return ""
+
     def _view(self, jobs: Sequence[Job] = ()) -> dict[str, Worker]:
         now, _, slots = self._head.script(f"date +%s\n{_SLOTS}", "list HTCondor's machines").partition("\n")
         return parse_workers(slots, int(now), jobs, self._head.name)

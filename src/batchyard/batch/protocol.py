@@ -97,6 +97,9 @@ class Batch(Protocol):
     def is_installed(self) -> bool:
         """Whether the head has been set up as this system's server."""
 
+    def bars_another_system(self) -> str:
+        """Why the head cannot get another operating system as it is, and what to do about that."""
+
     def workers(self, jobs: Sequence[Job] | None = None) -> dict[str, Worker]:
         """A caller that has just listed the jobs saves a query by passing them."""
 

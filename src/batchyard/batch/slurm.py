@@ -18,6 +18,7 @@ from batchyard.batch.protocol import (
     is_enabled,
 )
 from batchyard.model.errors import BatchyardError, last_lines
+from batchyard.model.view import STATE
 from batchyard.ssh.link import Link, line
 from batchyard.tasks import each
 
@@ -108,6 +109,15 @@ class Slurm:
 
     def is_installed(self) -> bool:
         return is_enabled(self._head, "slurmctld")
+
+    def bars_another_system(self) -> str:
+        """Slurm reads the state of the two releases before it, and systems are further apart than that."""
+        if self._head.run(f"test -e {STATE}/slurm/job_state").status:
+            return ""
+        return (
+            "its Slurm could not read the stored queue. When that is empty, give it up, with its job numbers:\n"
+            f"batchyard exec {self._head.name} -- 'systemctl stop slurmctld; mv {STATE}/slurm {STATE}/slurm.old'"
+        )
 
     def workers(self, jobs: Sequence[Job] | None = None) -> dict[str, Worker]:
         text = self._head.script("sinfo --noheader --all --Node -o '%N|%T|%C|%E'", "list Slurm's nodes")

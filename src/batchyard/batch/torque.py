@@ -79,6 +79,9 @@ class Torque:
     def is_installed(self) -> bool:
         return is_enabled(self._head, "pbs_server")
 
+    def bars_another_system(self) -> str:
+        return ""
+
     def workers(self, jobs: Sequence[Job] | None = None) -> dict[str, Worker]:
         reply = self._head.run("pbsnodes -x")
         if reply.status and not re.search(b"node list is empty|No nodes found", reply.err):

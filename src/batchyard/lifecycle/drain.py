@@ -105,9 +105,11 @@ def write_off(
     lost = jobs_on(known, now.jobs)
     # A new machine is kept drained so that its proof goes before the jobs that wait. With none, that only costs time.
     hurry = hurry and not lost and not any(job.state == "queued" for job in now.jobs)
+    left = set(known)
     for reason, group in reasons.items():
+        left.difference_update(group)
         # A job on several of them goes with the last, so that it cannot start again on another.
-        own = lost if group is next(reversed(reasons.values())) else []
+        own = [job for job in jobs_on(group, lost) if left.isdisjoint(job.nodes)]
         batch.write_off(group, reason, own, hurry=hurry and reason.startswith(OURS))
     for job in lost:
         node = next(node for node in job.nodes if node in known)

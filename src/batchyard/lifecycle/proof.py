@@ -114,6 +114,8 @@ def _witness(live: LiveCluster, batch: Batch) -> tuple[list[str], dict[str, Work
     """Any idle worker can show that the head works. They take a while to find a new one."""
     members = set(live.members)
     running = [node for node in live.running if node in members and live.blueprint.slots[node].is_worker]
+    # One that still has the former system may be too old for this server.
+    running = [node for node in running if live.topology.nodes[node].profile is live.blueprint.slots[node]]
     for _ in polls(JOIN_SECONDS, 0.5):
         states = batch.workers()
         heard = [node for node in running if node in states and not states[node].silent]

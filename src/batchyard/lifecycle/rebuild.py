@@ -35,6 +35,8 @@ def rebuild(
     """A live worker is drained first, for at most `timeout` seconds. With `now`, its jobs are queued again instead."""
     nodes = require_members(live, nodes)
     with live.changing(f"rebuild {listed(nodes, 3)}"):
+        if live.head not in nodes:
+            live.link(live.head)
         for node in {live.head, *nodes[:AT_ONCE]}.intersection(live.running):
             Task(partial(live.link(node).client, patience=3))  # while the recipes run
         decision = check(live, require_members(live, nodes), replacing=nodes)
@@ -51,6 +53,8 @@ def rebuild(
 def require_members(live: LiveCluster, nodes: Iterable[str]) -> list[str]:
     nodes, members = list(dict.fromkeys(nodes)), set(live.members)
     for node in nodes:
+        if any(pool.name == node for pool in live.blueprint.cluster.pools):
+            raise InputError(f"{node} is a pool. Name its nodes, which this lists: batchyard search {node}")
         live.require_known(node)
         if node not in members:
             raise InputError(f"{node} is no member of {live.name} now; a pool grows with: batchyard scale")

@@ -85,7 +85,8 @@ def summary_lines(live: LiveCluster, outcome: Outcome, command: str = "") -> Ite
     yield from problem_lines(outcome)
     seconds, done = f"{live.progress.elapsed:.1f} s", f"The {command} is done" if command else f"{live.name} is ready"
     if outcome.failures:
-        yield f"{done.replace(' is ', ' is not ')}: {listed(outcome.failures)} failed."
+        failed = listed(outcome.failures)
+        yield f"The {command} is not done for {failed}." if command else f"{live.name} is not ready: {failed} failed."
         return
     if not outcome.changed and not outcome.proven:
         looked_at = "" if command else f" on {counted(len(outcome.changes), 'node')}"

@@ -3,10 +3,11 @@
 from collections.abc import Collection, Mapping, Sequence
 
 from batchyard.batch.protocol import Worker
+from batchyard.converge.compare import Change
 from batchyard.lifecycle.decide import decide
 from batchyard.lifecycle.drain import PATIENT_SECONDS, as_they_empty
 from batchyard.lifecycle.live import LiveCluster
-from batchyard.lifecycle.outcome import Outcome
+from batchyard.lifecycle.outcome import MACHINE, Outcome
 from batchyard.lifecycle.up import Confirm, carry_out, check, refuse
 from batchyard.model.cluster import Pool
 from batchyard.model.errors import InputError, listed, unknown
@@ -85,6 +86,8 @@ def scale(
         coming = [node for node in chosen if node not in members or node not in states]
         intend(live, coming, going)
         outcome = Outcome()
+        for node in states.keys() & coming:
+            outcome.changes[node].append(Change(MACHINE, "keep", "it was to go"))
         if coming or not doomed:
             outcome.add(carry_out(live, decide(live, coming)))
         for empty in as_they_empty(live, doomed, "destroy it", timeout, outcome, "run scale or up again."):

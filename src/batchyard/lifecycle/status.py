@@ -38,7 +38,7 @@ def status(live: LiveCluster) -> tuple[list[NodeStatus], list[str]]:
         try:
             workers = batch.workers() if (batch := live.batch()) else {}
         except BatchyardError as error:
-            problems.append(str(error))
+            problems.append(f"{error}\nIf the head is not just starting, run: batchyard up")
 
     surplus, now = set(live.surplus), time.time()
 
@@ -51,7 +51,7 @@ def status(live: LiveCluster) -> tuple[list[NodeStatus], list[str]]:
             if state in ("absent", "stopped"):
                 batch = "down"
             else:
-                batch, reason = ("unknown", reason) if workers is None else (worker.state, worker.reason or reason)
+                batch, reason = ("unknown", reason) if workers is None else (worker.state, reason or worker.reason)
         record = live.observation.record
         address = record.addresses.get(node) if record else None
         found = NodeStatus(node, pool_of(node), address, None, state, batch, reason)

@@ -46,6 +46,10 @@ def check(live: LiveCluster, only: Collection[str] | None, replacing: Collection
     ledger_gaps(live, Ledger())
     if replacing and live.state(live.head) == "running":
         _refuse_moved_uids(live)
+        system = live.blueprint.slots[live.head].system
+        moves = live.head in replacing and live.topology.head.profile.system != system
+        if moves and (batch := live.batch()) and (bar := batch.bars_another_system()):
+            raise InputError(f"{live.head} cannot become {system.name} yet: {bar}")
     return decision
 
 

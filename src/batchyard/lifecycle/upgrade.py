@@ -103,7 +103,14 @@ def _roll(
         if outcome.failures:
             left = images.outdated(live, [node for nodes in groups.values() for node in nodes])
             still = f", with {listed(left)} still to do" if left else ""
-            outcome.notes.append(f"The upgrade stopped{still}. Go on with upgrade, or go back with upgrade --rollback.")
+            known = live.record.images[label]
+            rolls_back = known.previous and images.are_alike(known.previous, known.current)
+            back = (
+                "return to the previous image with upgrade --rollback"
+                if rolls_back
+                else "undo your edit of the inventory and run that"
+            )
+            outcome.notes.append(f"The upgrade stopped{still}. Go on with upgrade, or {back}.")
             break
     outcome.notes = [note for note in outcome.notes if not note.startswith("An upgrade is pending")]
     for node, reason in skipped.items():

@@ -51,6 +51,7 @@ def server(node: NodeView, settings: Settings) -> Yields:
         "/etc/slurm/slurm.conf",
         "slurm/slurm.conf.j2",
         validate=f'{_CHECK} "$1" {_STATE}',
+        system=node.os.name,
         cluster=node.cluster.name,
         head=node.cluster.head,
         state=_STATE,

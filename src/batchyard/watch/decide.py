@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from batchyard.batch.protocol import OURS, Demand, Job
 from batchyard.lifecycle.vitals import may_run_jobs
+from batchyard.model.errors import listed
 from batchyard.watch.demand import Room, workers_for
 from batchyard.watch.world import Memory, NodeFacts, Trouble, World
 
@@ -129,9 +130,9 @@ class _Cycle:
         counted = [
             node for node in workers if (node.worker or node.machine != "absent") and not self._is_given_up(node)
         ]
-        dead = sum(node.looks_wrong for node in counted)
-        if dead > 1 and dead > self._world.dead_share * len(counted):
-            self.verdict.halted = f"{dead} of {len(counted)} workers look dead at once"
+        dead = [node.name for node in counted if node.looks_wrong]
+        if len(dead) > 1 and len(dead) > self._world.dead_share * len(counted):
+            self.verdict.halted = f"{len(dead)} of {len(counted)} workers look dead at once: {listed(dead)}"
 
     def _heal(self, node: NodeFacts) -> None:
         trouble, settings = self._memory.troubles.get(node.name), self._world.pools[node.pool].settings

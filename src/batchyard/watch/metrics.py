@@ -34,10 +34,12 @@ class Metrics:
     def serve(self, address: str) -> None:
         """At `PORT` on loopback, or at `HOST:PORT`."""
         host, _, port = address.rpartition(":")
+        if not (port.isdecimal() and 0 < int(port) < 65536):
+            raise InputError(f'--metrics takes PORT or HOST:PORT, not "{address}"')
         try:
             start_http_server(int(port), host.strip("[]") or "127.0.0.1", self._registry)
-        except (OSError, ValueError, OverflowError) as error:
-            raise InputError(f'cannot serve metrics at "{address}", which must be PORT or HOST:PORT: {error}') from None
+        except OSError as error:
+            raise InputError(f"cannot serve metrics at {address}: {error.strerror}") from None
 
     def write(self, file: Path) -> None:
         try:
