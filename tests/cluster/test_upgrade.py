@@ -8,6 +8,8 @@ import pytest
 from batchyard.images import cache
 from yard import HEAD, WORKERS, eventually
 
+pytestmark = pytest.mark.long
+
 POOLS = [("head", "server"), ("worker", "worker")]
 RECIPE = """
 from batchyard import Command, File, recipe
@@ -91,7 +93,6 @@ def test_a_removed_node_leaves_ganglia(cluster):
     assert cluster.on("head-1", "sinfo -h -o %N; getent hosts worker-5 || :") == "worker-[1-2]"
 
 
-@pytest.mark.long
 def test_a_refresh_lists_the_versions_that_change(cluster):
     before = cluster.nodes("image")
     older = "/^Package: munge$/,/^$/ s/^Version: .*/Version: 0.1-old/"
@@ -109,7 +110,6 @@ def test_a_refresh_lists_the_versions_that_change(cluster):
         cache.delete({key for pool in images for key in pool["current"]["layers"]})
 
 
-@pytest.mark.long
 def test_slurm_moves_to_another_system_only_without_its_queue(yard):
     def declare_system(system):
         yard.declare(

@@ -69,6 +69,7 @@ def test_an_idle_worker_goes_after_its_delay_and_a_busy_one_stays(site):
     assert site.machines().keys() == {"head-1", "worker-1"} and site.states() == {"worker-1": "busy"}
 
 
+@long
 def test_a_job_that_starts_just_before_an_idle_worker_is_removed_is_safe(site):
     site.yard.batchyard("scale", "worker", "2")
     settings(site, idle_after="0s")
@@ -115,6 +116,7 @@ def test_it_stops_destroying_when_many_look_dead(site):
     site.yard.batchyard("up")
 
 
+@long
 def test_it_backs_off_and_then_gives_a_worker_up(site):
     settings(site, count=(3, 3), backoff="1h", max_rebuilds=2)
     once(site)
@@ -129,6 +131,7 @@ def test_it_backs_off_and_then_gives_a_worker_up(site):
     assert once(site) == set()
 
 
+@long
 def test_it_never_replaces_the_head(site):
     before = site.machines()
     site.kill("head-1")
@@ -137,6 +140,7 @@ def test_it_never_replaces_the_head(site):
     site.yard.batchyard("up")
 
 
+@long
 def test_an_old_worker_is_renewed_once_its_job_has_ended(site):
     for number in (1, 2, 3):
         site.run(f"worker-{number}", f"old{number}")

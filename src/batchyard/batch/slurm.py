@@ -27,7 +27,14 @@ _WAITING = ("PENDING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED", "RESV_DEL_HOLD
 _FOR_WORKERS = re.compile(r"None|Resources|Priority|ReqNodeNotAvail.*|Node.*|PartitionConfig|PartitionNodeLimit")
 _DOWN_BY_SLURM = ("none", "Not responding", "Node unexpectedly rebooted", OURS, UNFIT)
 # Slurm drains a node for these by itself, and would wait for a person.
-_FAULTS = ("SlurmdSpoolDir is full", "Kill task failed", "Batch job complete failure", "Prolog error", "Epilog error")
+_FAULTS = (
+    "SlurmdSpoolDir is full",
+    "Kill task failed",
+    "Batch job complete failure",
+    "Prolog error",
+    "Epilog error",
+    "Duplicate jobid",
+)
 _JOB_FIELDS = (
     *("JobArrayID", "UserName", "State", "NodeList", "Requeue", "Reason", "PriorityLong", "NumNodes", "NumCPUs"),
     *("MinMemory", "OverSubscribe", "ReqNodes", "Feature"),
