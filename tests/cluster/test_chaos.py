@@ -120,7 +120,7 @@ class Campaign:
     def fill_disk(self):
         node, spool = self.worker(), SPOOL[self.site.system]
         self.yard.batchyard("drain", node, "--wait=2m")
-        self.site.on(node, f"mount -t tmpfs -o size=1M,mode=755,uid=$(stat -c %u {spool}) spool {spool}")
+        self.site.on(node, f"cp -a {spool} /tmp/old; mount -t tmpfs -o size=1M spool {spool}; cp -aT /tmp/old {spool}")
         self.yard.batchyard("resume", node)
         self.site.on(node, f"cat /dev/zero >{spool}/fill; sleep 8")
         self.yard.batchyard("rebuild", "-y", "--now", node)
