@@ -24,7 +24,8 @@ until echo $job >/home/alice/done/$job; do sleep 1; done
 SUBMIT = {
     "slurm": "sbatch -a 0-{most} -o /dev/null --wrap 'exec ./job $((SLURM_ARRAY_TASK_ID + {first}))'",
     "torque": "for n in $(seq {first} {last}); do echo ./job $n | qsub -j oe -o /home/alice/out; done",
-    "htcondor": "seq {first} {last} >list; condor_submit executable=job 'arguments=$(n)' -queue n from list </dev/null",
+    "htcondor": "seq {first} {last} >list; condor_submit executable=job 'arguments=$(n)' "
+    "job_lease_duration=120 -queue n from list </dev/null",
 }
 # A container's disk has no size, so the folder in which its daemon keeps jobs gets a file system that has one.
 SPOOL = {

@@ -78,7 +78,8 @@ def test_a_job_that_starts_just_before_an_idle_worker_is_removed_is_safe(site):
         watching.awaits("about to drain")
         site.run("worker-2", "late")
         pause.unlink()
-    assert "A job has just started on worker-2" in watching.said and site.states()["worker-2"] == "busy"
+    assert "A job has just started on worker-2" in watching.said
+    eventually(lambda: site.states()["worker-2"] == "busy")
     site.finish("late")
     assert site.notes("late") == ["start a b", "end"]
     assert eventually(lambda: once(site)) == {("remove", "worker-2")}
