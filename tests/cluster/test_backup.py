@@ -99,6 +99,7 @@ def test_restore_brings_back_homes_secrets_and_the_queue(site, rebuilt_first):
     assert site.yard.changes() == set()
 
 
+@long
 def test_homes_keep_their_uids_when_only_the_ledger_is_lost(site):
     uid = site.head("id -u alice")
     site.head("rm /srv/state/batchyard/ledger")

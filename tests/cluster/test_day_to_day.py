@@ -155,6 +155,7 @@ def test_growing_touches_the_head_and_shrinking_spares_a_busy_worker(cluster):
 
 def test_an_elastic_pool_keeps_the_nodes_that_it_has(cluster):
     cluster.declare(HEAD, workers((1, 5)), users=USERS)
+    assert {node for node, _, _ in cluster.changes("up")} == {"head-1"}  # Slurm learns that the pool may grow
     assert "nothing differed on 3 nodes" in cluster.deploy("-y").all
     assert "worker-3" not in cluster.pyinfra("exec", "--", "hostname").all
 

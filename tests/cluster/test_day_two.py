@@ -128,6 +128,7 @@ def test_scaling_picks_idle_nodes_and_drains_busy_ones(site):
     assert site.yard.changes() == set()
 
 
+@long
 def test_an_upgrade_of_the_size_stops_at_a_busy_node_and_goes_on_later(site):
     site.run("worker-1", "upgrade")
     before = site.machines()
