@@ -130,6 +130,12 @@ def test_a_mount_waits_for_the_drain_and_other_changes_do_not(cluster):
     assert "a job ran on worker-1" in cluster.batchyard("up").stdout
 
 
+def test_a_worker_that_slurm_has_forgotten_joins_again(cluster):
+    cluster.on("head-1", "scontrol update NodeName=worker-2 State=DOWN Reason=x; scontrol delete NodeName=worker-2")
+    cluster.batchyard("up")
+    assert cluster.nodes("batch")["worker-2"] == "idle"
+
+
 def test_an_administrators_drain_is_left_alone(cluster):
     cluster.on("head-1", "scontrol update NodeName=worker-2 State=DRAIN Reason='bad disk'")
     assert "worker-2 takes no jobs: it is drained (bad disk)" in cluster.batchyard("up").stdout

@@ -131,7 +131,7 @@ class Batch(Protocol):
         """Forget workers that run no jobs any more."""
 
     def rejoin(self, workers: Collection[Link]) -> None:
-        """Have idle workers known by the size that they have now."""
+        """Have idle workers known by the size that they have now, also if the server has forgotten them."""
 
     def runs_jobs(self, worker: Link) -> bool:
         """Ask the worker itself, for when the server cannot say."""

@@ -180,7 +180,7 @@ class Slurm:
         self._for_all("scontrol delete NodeName={}", nodes, "remove workers from Slurm")
 
     def rejoin(self, workers: Collection[Link]) -> None:
-        self.leave([worker.name for worker in workers])
+        self.leave(self.workers().keys() & {worker.name for worker in workers})
         each(workers, lambda worker: worker.script("systemctl restart slurmd", "join Slurm again"))
 
     def runs_jobs(self, worker: Link) -> bool:

@@ -98,9 +98,11 @@ def _bring_in_line(
         and not states[node].has_jobs
         and not states[node].held_back
     ]
-    if resized:
-        batch.rejoin([live.link(node) for node in resized])
-    return batch.workers() if resized else states
+    # As by a run that was killed here. A worker that has just been set up joins by itself.
+    settled = [node for node in nodes if live.blueprint.slots[node].is_worker and not outcome.changes[node]]
+    if again := resized + [node for node in settled if node in ledger.proven and node not in states]:
+        batch.rejoin([live.link(node) for node in again])
+    return batch.workers() if again else states
 
 
 def keep_drains(live: LiveCluster, states: Mapping[str, Worker]) -> None:
