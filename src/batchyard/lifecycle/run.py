@@ -189,7 +189,7 @@ class Run:
         except BatchyardError as error:
             return error
 
-    def remove_surplus(self, drain_seconds: float) -> None:
+    def remove_surplus(self) -> None:
         live, nodes = self._live, self._decision.remove
         if not nodes:
             return
@@ -200,7 +200,7 @@ class Run:
                     has_members(live, server) and any(live.observation.machines[node].tags.volumes for node in nodes)
                 ):
                     raise WaitedInVainError(server)
-            self.outcome.failures |= drain(live, nodes, "destroy it", drain_seconds)
+            self.outcome.failures |= drain(live, nodes, "destroy it")
             if emptied := [node for node in nodes if node not in self.outcome.failures]:
                 machines.remove(live, emptied)
                 for node in emptied:

@@ -7,7 +7,7 @@ from batchyard.converge.ledger import Ledger
 from batchyard.lifecycle import images, machines, proof
 from batchyard.lifecycle.access import refresh_known_hosts
 from batchyard.lifecycle.decide import Decision, decide
-from batchyard.lifecycle.drain import DRAIN_SECONDS, write_off
+from batchyard.lifecycle.drain import write_off
 from batchyard.lifecycle.live import LiveCluster
 from batchyard.lifecycle.outcome import Outcome
 from batchyard.lifecycle.plan import AT_ONCE, expected_ledger, ledger_gaps
@@ -74,7 +74,6 @@ def carry_out(
     upgrading: bool = False,
     diffs: bool = False,
     at_once: int = AT_ONCE,
-    drain_seconds: float = DRAIN_SECONDS,
 ) -> Outcome:
     """The work of `up`, for a caller that holds the lock."""
     if decision.only is None and decision.create and live.state(live.head) == "running":
@@ -88,7 +87,7 @@ def carry_out(
     for node in decision.nodes:
         if node not in run.outcome.failures and (run.outcome.changes[node] or node in run.outcome.proven):
             live.journal.note("ready", node)
-    run.remove_surplus(drain_seconds)
+    run.remove_surplus()
     refresh_known_hosts(live)
     return run.outcome
 
