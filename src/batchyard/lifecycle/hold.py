@@ -66,7 +66,7 @@ def resume(live: LiveCluster, nodes: Collection[str]) -> Outcome:
             if node in live.record.drained or (node in workers and workers[node].state == "draining")
         ]
         proof.forget(live, drained)
-        live.amend(drained={node: reason for node, reason in live.record.drained.items() if node not in nodes})
+        live.forget_drains(nodes)
         batch.resume(held)
         outcome = carry_out(live, decide(live, nodes))
         for node in drained:

@@ -86,6 +86,11 @@ def settle(live: LiveCluster, nodes: Collection[str], edition: str | None = None
     return dict(zip(groups, each(groups.values(), one), strict=True))
 
 
+def have_ready(live: LiveCluster, nodes: Collection[str]) -> None:
+    """Bake and record before machines are destroyed, so that a bake that fails costs none."""
+    live.amend(images=live.record.images | settle(live, nodes))
+
+
 def are_alike(one: Baked, other: Baked) -> bool:
     """Whether the same inventory can run on either."""
     return (one.system, bool(one.layers)) == (other.system, bool(other.layers))

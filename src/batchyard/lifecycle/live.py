@@ -118,6 +118,9 @@ class LiveCluster:
             self.lock.renew()
             self.look(replace(self.observation, record=self.provider.claim(record, [])))
 
+    def forget_drains(self, nodes: Collection[str]) -> None:
+        self.amend(drained={node: reason for node, reason in self.record.drained.items() if node not in nodes})
+
     @contextmanager
     def supposing(self, **fields: object) -> Iterator[None]:
         """Decide as if the record had been amended."""

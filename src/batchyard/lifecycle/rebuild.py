@@ -44,7 +44,7 @@ def rebuild(
         confirm(
             f"This destroys {listed(nodes)} and makes {'it' if len(nodes) == 1 else 'them'} anew. Volumes stay.{jobs}"
         )
-        live.amend(images=live.record.images | images.settle(live, decision.create))
+        images.have_ready(live, decision.create)
         replacement = Replacement(live, "rebuild it", "run rebuild again. With --now they are queued again.", keep_disk)
         replacement.replace(nodes, None if now else timeout)
         return replacement.outcome
@@ -102,9 +102,8 @@ class Replacement:
             self._save_consoles(nodes, label)
         self._end_holds(nodes)
         for node in nodes:
-            self.outcome.changes[node] += [Change(MACHINE, "destroy", f"to {self._purpose}")] * (
-                live.state(node) != "absent"
-            )
+            if live.state(node) != "absent":
+                self.outcome.changes[node].append(Change(MACHINE, "destroy", f"to {self._purpose}"))
         # Before their jobs are queued again, so that none runs twice at once.
         kept = machines.remove(live, nodes, to_replace=True, keep_as=label if self._keep_disk else "")
         for node, place in kept.items():
@@ -123,7 +122,7 @@ class Replacement:
     def _end_holds(self, nodes: Collection[str]) -> None:
         """An administrator's drain was about the old machine."""
         live = self._live
-        live.amend(drained={node: reason for node, reason in live.record.drained.items() if node not in nodes})
+        live.forget_drains(nodes)
         if workers := [node for node in nodes if live.blueprint.slots[node].is_worker]:
             with suppress(BatchyardError):
                 states = live.monitor.look(max_age=10).workers

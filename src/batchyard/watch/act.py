@@ -83,7 +83,7 @@ def _give_up(live: LiveCluster, nodes: list[str]) -> Outcome:
 
 def _replace(live: LiveCluster, nodes: list[str], purpose: str, drain_seconds: float | None) -> Outcome:
     """One that turns out to run jobs stays draining, for a later cycle."""
-    live.amend(images=live.record.images | images.settle(live, check(live, nodes, replacing=nodes).create))
+    images.have_ready(live, check(live, nodes, replacing=nodes).create)
     replacement = Replacement(live, purpose, "watch tries again.")
     replacement.replace(nodes, drain_seconds)
     outcome = replacement.outcome

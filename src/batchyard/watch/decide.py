@@ -83,6 +83,7 @@ class _Cycle:
             self._grow(workers)
             self._shrink()
             self._renew()
+        removed = set(self._orders.remove)
         self._orders.resume = [
             node.name
             for node in self._ours
@@ -92,7 +93,7 @@ class _Cycle:
                 or _drained_to(node, IDLE)
                 or (_drained_to(node, OLD) and not self._is_old(node))
             )
-            and node.name not in self._orders.remove
+            and node.name not in removed
         ]
 
     def _follow(self, node: NodeFacts) -> None:
@@ -227,8 +228,9 @@ class _Cycle:
 
     def _renew(self) -> None:
         """One of a pool at a time, and none while another is in trouble: the new machines may be its cause."""
+        removed = set(self._orders.remove)
         for pool in filter(self._may_try, self._world.pools):
-            nodes = [node for node in self._ours if node.pool == pool and node.name not in self._orders.remove]
+            nodes = [node for node in self._ours if node.pool == pool and node.name not in removed]
             if any(node.looks_wrong for node in nodes):
                 continue
             old = [node for node in nodes if self._is_old(node) and node.worker]
