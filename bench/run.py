@@ -59,13 +59,13 @@ def boot_floor(inventory):
     with LiveCluster(read_inventory(inventory), Silent()) as live, live.changing("bench"):
         decision = decide(live)
         settled = images.settle(live, decision.create)
-        live.provider.open(live.progress)
+        live.sites.open()
         powering = machines.power_on(live, decision, settled)
         start = time.monotonic()
 
         def answer(node):
             powering[node].result()
-            await_ssh(live.link(node), live.provider, node, 180)
+            await_ssh(live.link(node), live.sites.home, node, 180)
             live.link(node).script("true", "answer")
 
         each(powering, answer)
@@ -93,7 +93,7 @@ def rebuild(rounds):
 
     def take_away(*, deleted):
         with LiveCluster(read_inventory(inventory), Silent()) as live, live.changing("bench"):
-            machines.remove(live, ["worker-2"]) if deleted else live.provider._cut_power("worker-2")
+            machines.remove(live, ["worker-2"]) if deleted else live.sites.home.hosts["lab"].cut_power("worker-2")
 
     try:
         batchyard(inventory, "up")

@@ -73,7 +73,7 @@ class Site:
             self.yard.virsh("destroy", f"demo-{node}")
         else:
             self.live.lab.run("kill", f"containers/demo/machines/{node}")
-        eventually(lambda: self.live.provider.state(node) == "stopped")
+        eventually(lambda: self.live.sites.home.state(node) == "stopped")
 
     def on(self, node, command):
         self.live.look()

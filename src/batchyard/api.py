@@ -11,6 +11,7 @@ from batchyard.lifecycle.down import down
 from batchyard.lifecycle.history import history
 from batchyard.lifecycle.hold import drain, resume
 from batchyard.lifecycle.live import LiveCluster
+from batchyard.lifecycle.moves import evacuate, migrate, readmit, rebuild_fenced
 from batchyard.lifecycle.plan import plan
 from batchyard.lifecycle.rebuild import rebuild
 from batchyard.lifecycle.scale import scale
@@ -18,6 +19,8 @@ from batchyard.lifecycle.status import search, status
 from batchyard.lifecycle.up import up
 from batchyard.lifecycle.upgrade import upgrade
 from batchyard.lifecycle.verify import host_of, verify
+from batchyard.onboarding.check import check_site
+from batchyard.onboarding.prepare import prepare_site
 from batchyard.project.files import read_inventory
 from batchyard.watch.loop import Watch
 
@@ -26,13 +29,19 @@ __all__ = [
     "Repository",
     "Watch",
     "backup",
+    "check_site",
     "down",
     "drain",
+    "evacuate",
     "history",
     "host_of",
+    "migrate",
     "plan",
+    "prepare_site",
     "read_inventory",
+    "readmit",
     "rebuild",
+    "rebuild_fenced",
     "restore",
     "resume",
     "scale",

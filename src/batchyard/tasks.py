@@ -1,17 +1,35 @@
 """Concurrency. All knowledge of gevent is here, since pyinfra means to leave it."""
 
 import fcntl
+import signal
+import sys
 import time
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Generic, ParamSpec, TypeVar
 
 import gevent
 from gevent.event import Event
 from gevent.lock import Semaphore
+from gevent.monkey import get_original
 
-__all__ = ["Event", "Once", "Semaphore", "Task", "blocking", "deadline", "each", "file_lock", "polls"]
+__all__ = [
+    "Event",
+    "Once",
+    "Semaphore",
+    "Task",
+    "blocking",
+    "deadline",
+    "each",
+    "file_lock",
+    "forever",
+    "pause",
+    "polls",
+    "unwinding_on_interrupt",
+]
+
+_THREADS = 512  # a host that never answers keeps one
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -85,8 +103,45 @@ class Once:
 
 def blocking(call: Callable[P, R], *args: P.args, **kwargs: P.kwargs) -> R:
     """Make a call that blocks in C, such as libvirt's, without stopping other tasks."""
-    outcome: Callable[[], R] = gevent.get_hub().threadpool.apply(_attempt, (lambda: call(*args, **kwargs),))
+    (threads := gevent.get_hub().threadpool).maxsize = _THREADS
+    outcome: Callable[[], R] = threads.apply(_attempt, (lambda: call(*args, **kwargs),))
     return outcome()
+
+
+def unwinding_on_interrupt(work: Callable[[], R], message: str) -> R:
+    """On a signal to stop, the work's `finally` blocks run to their ends before the process exits."""
+    greenlet, caught = gevent.spawn(_attempt, work), list[int]()
+
+    def stop(number: int) -> None:
+        if not caught:
+            caught.append(number)
+            with suppress(OSError):  # the terminal may be gone
+                print(f"\n{message}", file=sys.stderr)
+            greenlet.kill(block=False)
+
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, lambda *_: None)
+        gevent.signal_handler(number, stop, number)
+    result: Callable[[], R] = greenlet.get()
+    if caught:
+        if callable(result):
+            result()  # the tidying may have failed
+        raise SystemExit(128 + caught[0])
+    return result()
+
+
+def forever(call: Callable[[], object]) -> None:
+    """Repeat a call that blocks in C, in a thread that ends with the process."""
+
+    def repeat() -> None:
+        while True:
+            call()
+
+    get_original("_thread", "start_new_thread")(repeat, ())
+
+
+def pause(seconds: float) -> None:
+    gevent.sleep(seconds)
 
 
 def polls(seconds: float, every: float) -> Iterator[float]:

@@ -199,7 +199,7 @@ class Campaign:
         assert set(site.head("sed -n 's/^[0-9.]* //p' /etc/batchyard/members").split()) == machines
         assert {folder.name for folder in (lab / "containers/demo/machines").iterdir()} == machines
         assert {name.rpartition("/")[2] for name in (*site.live.lab.running(), *site.live.record.disks)} == machines
-        assert site.live.provider.locks.holder() is None
+        assert site.live.sites.home.locks.holder() is None
         print(f"\n{site.system}, seed {SEED}: {self.submitted} jobs in {len(spans)} runs; {dict(self.counts)}")
 
 

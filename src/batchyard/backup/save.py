@@ -48,7 +48,7 @@ def backup(live: LiveCluster, repository: Repository) -> Backup:
             began = time.monotonic()
             with ExitStack() as still:
                 # Containers write to the homes by themselves. VMs do it through the head.
-                others = [node for node in live.running if node != live.head and live.topology.containers]
+                others = [node for node in live.running if node != live.head and live.blueprint.site.has_containers]
                 for nodes in ([live.head], others):
                     each(
                         nodes, lambda node: still.enter_context(live.link(node).holding(_STILL, "keep still")), AT_ONCE

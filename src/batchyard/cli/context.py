@@ -24,12 +24,17 @@ Inventory = Annotated[
 ]
 Json = Annotated[bool, typer.Option("--json", help="Write one JSON document to stdout.")]
 Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask before destroying.")]
+Harmless = Annotated[bool, typer.Option("--yes", "-y", help="Changes nothing: this command never asks.")]
 
 given_before_command: list[Path] = []
 
 
+def named_inventory(given: Path | None) -> Path | str | None:
+    return given or next(iter(given_before_command), None) or os.environ.get("BATCHYARD_INVENTORY")
+
+
 def find_inventory(given: Path | None) -> Path:
-    if named := given or next(iter(given_before_command), None) or os.environ.get("BATCHYARD_INVENTORY"):
+    if named := named_inventory(given):
         return Path(named)
     found = sorted(Path("inventories").glob("[!._]*.py"))
     if len(found) > 1:

@@ -61,19 +61,22 @@ def doctor(
     fix: Annotated[bool, typer.Option("--fix", help="Install what is lacking, with sudo and apt.")] = False,
     purposes: Annotated[
         list[str] | None,
-        typer.Option("--for", help="Only for: ssh, containers, libvirt, lab, backup or tests. Default: all but tests."),
+        typer.Option(
+            "--for", help="Only for: ssh, containers, libvirt, lab, backup; or also ec2, openstack, opennebula, tests."
+        ),
     ] = None,
     json: Json = False,
 ) -> None:
     """Name what this host lacks, and install it with --fix."""
-    from batchyard.providers.needs import PURPOSES, needs_for
+    from batchyard.providers.needs import ON_REQUEST, PURPOSES, needs_for
 
     for purpose in purposes or ():
         if purpose not in PURPOSES:
             raise InputError(unknown("purpose", purpose, PURPOSES))
-    needs = needs_for(purposes or PURPOSES.keys() - {"tests"})
+    needs = needs_for(purposes or PURPOSES.keys() - ON_REQUEST)
     if fix and (lacking := [need for need in needs if not need.present()]):
-        _install_debian(list(dict.fromkeys(package for need in lacking for package in need.debian)))
+        if packages := list(dict.fromkeys(package for need in lacking for package in need.debian)):
+            _install_debian(packages)
         if requirements := [need.pip for need in lacking if need.pip]:
             _run(sys.executable, "-m", "pip", "install", "--quiet", *requirements)
     checks = [

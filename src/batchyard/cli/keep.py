@@ -1,4 +1,4 @@
-"""The commands that keep a cluster working: rebuild, drain, scale, upgrade and watch."""
+"""The commands that keep a cluster working: rebuild, move, drain, scale, upgrade and watch."""
 
 import sys
 from dataclasses import asdict
@@ -7,11 +7,12 @@ from typing import Annotated
 
 import typer
 
-from batchyard.cli.context import Inventory, Json, Yes, asking, cluster, cooperate, find_inventory, write_json
+from batchyard.cli.context import Harmless, Inventory, Json, Yes, asking, cluster, cooperate, find_inventory, write_json
 from batchyard.cli.start import conclude
 from batchyard.model.errors import InputError
 
 Nodes = Annotated[list[str], typer.Argument(metavar="NODE...", show_default=False)]
+Host = Annotated[str, typer.Argument(metavar="HOST", show_default=False)]
 Timeout = Annotated[
     str,
     typer.Option(
@@ -30,7 +31,10 @@ def _seconds(text: str, option: str) -> float:
 
 
 def rebuild(
-    nodes: Nodes,
+    nodes: Annotated[list[str] | None, typer.Argument(metavar="NODE...", show_default=False)] = None,
+    fenced: Annotated[
+        list[str] | None, typer.Option(help="You know that this host is off: make its nodes elsewhere.", metavar="HOST")
+    ] = None,
     inventory: Inventory = None,
     now: Annotated[bool, typer.Option("--now", help="Interrupt running jobs, and queue them again.")] = False,
     keep_disk: Annotated[bool, typer.Option("--keep-disk", help="Keep a copy of the old system disk.")] = False,
@@ -40,11 +44,47 @@ def rebuild(
 ) -> None:
     """Replace nodes' machines. Names, addresses and volumes stay."""
     with cluster(inventory) as live:
+        from batchyard.lifecycle.moves import rebuild_fenced
         from batchyard.lifecycle.rebuild import rebuild
 
         seconds = _seconds(timeout, "--timeout")
-        outcome = rebuild(live, nodes, confirm=asking(yes), now=now, keep_disk=keep_disk, timeout=seconds)
+        if fenced and (nodes or keep_disk):
+            raise InputError("--fenced rebuilds all nodes of that host, so it takes no node and no --keep-disk")
+        if fenced:
+            outcome = rebuild_fenced(live, fenced, confirm=asking(yes))
+        else:
+            outcome = rebuild(live, nodes or (), confirm=asking(yes), now=now, keep_disk=keep_disk, timeout=seconds)
     conclude(live, outcome, json, "rebuild")
+
+
+def migrate(
+    node: Annotated[str, typer.Argument(metavar="NODE", show_default=False)],
+    host: Host,
+    inventory: Inventory = None,
+    yes: Harmless = False,
+    json: Json = False,
+) -> None:
+    """Move a node to another hypervisor while its jobs run."""
+    with cluster(inventory) as live:
+        from batchyard.lifecycle import moves
+
+        outcome = moves.migrate(live, node, host)
+    conclude(live, outcome, json, "migration")
+
+
+def evacuate(
+    host: Host,
+    inventory: Inventory = None,
+    undo: Annotated[bool, typer.Option("--undo", help="Let it take new nodes again.")] = False,
+    yes: Harmless = False,
+    json: Json = False,
+) -> None:
+    """Move all nodes off a hypervisor, and give it no new ones."""
+    with cluster(inventory) as live:
+        from batchyard.lifecycle import moves
+
+        outcome = moves.readmit(live, host) if undo else moves.evacuate(live, host)
+    conclude(live, outcome, json, "readmission" if undo else "evacuation")
 
 
 def drain(
@@ -121,7 +161,7 @@ def watch(
     interval: Annotated[str, typer.Option(help="The pause between cycles.", metavar="TIME")] = "15s",
     metrics: Annotated[str | None, typer.Option(help="Serve Prometheus metrics.", metavar="[HOST:]PORT")] = None,
     metrics_file: Annotated[Path | None, typer.Option(help="Write them after each cycle.", metavar="FILE")] = None,
-    yes: Annotated[bool, typer.Option("--yes", "-y", help="Changes nothing: watch never asks.")] = False,
+    yes: Harmless = False,
     json: Annotated[bool, typer.Option("--json", help="With --once, write one JSON document to stdout.")] = False,
 ) -> None:
     """Start, stop, renew and rebuild workers, as jobs and faults come."""

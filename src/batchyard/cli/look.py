@@ -170,7 +170,7 @@ def console(node: Node, inventory: Inventory = None) -> None:
         live.require_known(node)
         if live.state(node) == "absent":
             raise BatchyardError(f"{node} is absent, so it has no console")
-        print(plain_console(live.provider.console(node)), end="")
+        print(plain_console(live.sites.of(node).console(node)), end="")
 
 
 def open_page(

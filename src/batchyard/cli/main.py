@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from batchyard.cli import context, data, host, image, keep, look, start
+from batchyard.cli import context, data, host, image, keep, look, site, start
 
 app = typer.Typer(
     help="Batch clusters on demand, from declarative recipes.",
@@ -35,11 +35,14 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "scale": keep.scale,
     "upgrade": keep.upgrade,
     "watch": keep.watch,
+    "migrate": keep.migrate,
+    "evacuate": keep.evacuate,
     "backup": data.backup,
     "restore": data.restore,
 }
 for name, command in _COMMANDS.items():
     app.command(name)(command)
+app.add_typer(site.app, name="site")
 app.add_typer(image.app, name="image")
 
 

@@ -1,6 +1,7 @@
 """The commands that plan, build, check and remove a cluster."""
 
 import sys
+from collections.abc import Sequence
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated
 
@@ -12,7 +13,7 @@ from batchyard.model.errors import InputError
 
 if TYPE_CHECKING:
     from batchyard.lifecycle.live import LiveCluster
-    from batchyard.lifecycle.outcome import Outcome
+    from batchyard.lifecycle.outcome import Outcome, Verdict
 
 Limit = Annotated[str | None, typer.Option("--limit", help="Only the nodes that match.", metavar="QUERY")]
 
@@ -33,6 +34,18 @@ def conclude(live: "LiveCluster", outcome: "Outcome", json: bool, command: str =
     show(report.change_lines(outcome), sys.stderr if json else None)
     show(report.summary_lines(live, outcome, command), sys.stderr if json or outcome.failures else None)
     raise typer.Exit(outcome.exit_status)
+
+
+def conclude_checks(verdicts: Sequence["Verdict"], json: bool) -> None:
+    failed = sum(not verdict.ok for verdict in verdicts)
+    if json:
+        write_json({"checks": [asdict(verdict) for verdict in verdicts]})
+    else:
+        for verdict in sorted(verdicts, key=lambda verdict: not verdict.ok):
+            detail = f": {verdict.detail}".replace("\n", "\n      ") if verdict.detail else ""
+            show([f"{'ok  ' if verdict.ok else 'FAIL'}  {verdict.name}{detail}"])
+        print(f"{failed} of {len(verdicts)} checks failed." if failed else f"All {len(verdicts)} checks passed.")
+    raise typer.Exit(bool(failed))
 
 
 def plan(inventory: Inventory = None, limit: Limit = None, json: Json = False) -> None:
@@ -74,16 +87,7 @@ def verify(inventory: Inventory = None, json: Json = False) -> None:
         from batchyard.lifecycle import verify
 
         verdicts = verify.verify(live)
-    failed = sum(not verdict.ok for verdict in verdicts)
-    if json:
-        write_json({"checks": [asdict(verdict) for verdict in verdicts]})
-    else:
-        for verdict in sorted(verdicts, key=lambda verdict: not verdict.ok):
-            show(
-                [f"{'ok  ' if verdict.ok else 'FAIL'}  {verdict.name}{f': {verdict.detail}' if verdict.detail else ''}"]
-            )
-        print(f"{failed} of {len(verdicts)} checks failed." if failed else f"All {len(verdicts)} checks passed.")
-    raise typer.Exit(bool(failed))
+    conclude_checks(verdicts, json)
 
 
 def down(

@@ -3,11 +3,10 @@
 import base64
 import hashlib
 from dataclasses import dataclass
-from datetime import datetime
 from functools import cache
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
-from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
+from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 from paramiko import Message
 
 from batchyard.model.secret import Form
@@ -28,8 +27,10 @@ def derive(value: str, form: Form, identity: Identity) -> str:
     match form:
         case "hex":
             return value
-        case "tls":
-            return _tls(value)
+        case "tls" | "tls-authority" | "tls-key" | "tls-certificate":
+            return _tls(value, form, identity)
+        case "wireguard" | "wireguard-public":
+            return _wireguard(value, public=form == "wireguard-public")
         case "ssh-authority":
             return _line(_KEY, _public(value))
         case "ssh-certificate":
@@ -66,16 +67,16 @@ def _host_certificate(value: str, identity: Identity) -> bytes:
     return body.asbytes() + _strings(_strings(_KEY, _key(value, "ssh").sign(body.asbytes())))
 
 
-@cache
-def _tls(value: str) -> str:
-    from cryptography import x509
+def _tls(value: str, form: Form, identity: Identity) -> str:
+    from batchyard import certificates  # slow to import
 
-    key, name = _key(value, "tls"), x509.Name.from_rfc4514_string("CN=batchyard")
-    certificate = (
-        x509.CertificateBuilder(name, name, key.public_key(), 1, datetime(2000, 1, 1), datetime(9999, 12, 31))
-        .add_extension(x509.BasicConstraints(ca=True, path_length=0), critical=True)
-        .add_extension(x509.SubjectKeyIdentifier.from_public_key(key.public_key()), critical=False)
-        .sign(key, None)
-    )
-    private = key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption())
-    return (private + certificate.public_bytes(Encoding.PEM)).decode()
+    if form == "tls":
+        return certificates.authority_with_key(value)
+    if form == "tls-authority":
+        return certificates.authority(value)
+    return (certificates.host_key if form == "tls-key" else certificates.host_certificate)(value, identity.names)
+
+
+def _wireguard(value: str, *, public: bool) -> str:
+    key = X25519PrivateKey.from_private_bytes(hashlib.sha256(f"wireguard {value}".encode()).digest())
+    return base64.b64encode(key.public_key().public_bytes_raw() if public else key.private_bytes_raw()).decode()

@@ -7,6 +7,7 @@ from importlib.resources import files
 from batchyard.converge.manifest import Manifest, read_manifest
 from batchyard.model.errors import BatchyardError
 from batchyard.model.resources import Build, Command, Entry, File, Package, Service, User
+from batchyard.model.system import SYSTEMS, System
 from batchyard.model.wanted import Wanted
 from batchyard.ssh.link import Link, line
 
@@ -47,6 +48,14 @@ class Seen:
 
 def probe(link: Link, wanted: Wanted) -> Seen:
     return parse(link.script(_SCRIPT + questions(wanted), "report its state"), wanted, link.name)
+
+
+def system_of(link: Link) -> System:
+    """For a machine that nothing declares."""
+    name = link.script(f"{_SCRIPT}basics", "say what it runs").split("\n")[1]
+    if name not in SYSTEMS:
+        raise BatchyardError(f"{link.name} runs {name}, and batchyard knows only {', '.join(SYSTEMS)}")
+    return SYSTEMS[name]
 
 
 def questions(wanted: Wanted) -> str:

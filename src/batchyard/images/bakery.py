@@ -18,15 +18,16 @@ from batchyard.model.errors import BatchyardError, listed
 from batchyard.model.resources import Build, Package
 from batchyard.model.schema import GIB, shown_size
 from batchyard.model.site import VendorImage
+from batchyard.model.sites.hypervisors import ContainerSite
 from batchyard.model.system import System
 from batchyard.model.wanted import Wanted
 from batchyard.progress import Progress
 from batchyard.providers.boot import await_ssh
 from batchyard.providers.containers import Containers
 from batchyard.providers.lab.client import Lab, free_lab_subnet
-from batchyard.providers.protocol import Image, Shape
+from batchyard.providers.protocol import Image, Means, Shape
 from batchyard.providers.stored import Baked, Record
-from batchyard.ssh.keys import KeyPair
+from batchyard.ssh.keys import KeyPair, Login
 from batchyard.ssh.link import Link
 from batchyard.tasks import Once, blocking, each, file_lock
 
@@ -36,7 +37,7 @@ def files_of(baked: Baked) -> Image:
     layers = tuple(cache.folder(key) / cache.LAYER for key in baked.layers)
     disk = cache.folder(baked.key) / baked.disk if baked.disk else None
     kernel, initrd = (layers[0].with_name(name) if disk and layers else None for name in ("kernel", "initrd"))
-    return Image(baked.key, layers, disk, kernel, initrd, baked.system, baked.at)
+    return Image(baked.key, layers, disk, kernel, initrd, baked.system, baked.at, baked.origin)
 
 
 class Bakery:
@@ -49,6 +50,8 @@ class Bakery:
         """The image, from the cache or baked now. VMs need it as a disk of the given size."""
         key, system = order.keys[-1], order.system.name
         if vendor := order.vendor:
+            if not isinstance(vendor, VendorImage):
+                return Baked(key=key, system=system)  # what the machine has already
             disk = self._ensure(key, order.disk_name(size), vendor.path.name, partial(self._copy, vendor))
             return Baked(
                 key=key,
@@ -73,7 +76,7 @@ class Bakery:
         wanted = Wanted.of_build(build, system)
 
         def make(target: Target) -> None:
-            self._install(target, wanted, node)
+            self.install(target, wanted, node)
             builds.make(target, build, cache.log(build.id))
 
         def on_node(draft: Path) -> None:
@@ -143,14 +146,14 @@ class Bakery:
         assert wanted
 
         def work(target: Target) -> None:
-            self._install(target, wanted)
+            self.install(target, wanted)
             target.link.script((SCRIPTS / "seal.sh").read_text(), "be sealed")
 
         packages = [package.name for package in wanted.of(Package)]
         with self._working(f"image for {order.label}", f"installing {listed(packages, 4) or 'files'}"):
             self._in_container(order.system, [base], work, draft, ["."])
 
-    def _install(self, target: Target, wanted: Wanted, node: Target | None = None) -> None:
+    def install(self, target: Target, wanted: Wanted, node: Target | None = None) -> None:
         supply = partial(self.build, system=target.system, node=node)
         install(target, wanted, probe(target.link, wanted), lambda *_: None, supply)
 
@@ -159,7 +162,7 @@ class Bakery:
     ) -> None:
         """Boot the layers, do the work, and pack what it changed under the paths to keep."""
         name, node, key = f"_{draft.parent.name}", "builder", KeyPair.generate()
-        builder = Containers(name, self._lab)
+        builder = Containers(name, ContainerSite(provider="containers"), Means(self._lab, Login(None)))
         builder.release(delete_data=True)
         try:
             with file_lock(self._lab.folder / "builders.lock"):

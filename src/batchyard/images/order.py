@@ -10,7 +10,7 @@ from batchyard.images import cache
 from batchyard.model.errors import InputError
 from batchyard.model.resources import Build
 from batchyard.model.schema import MIB, shown_path
-from batchyard.model.site import VendorImage
+from batchyard.model.site import SiteImage, VendorImage
 from batchyard.model.system import System
 from batchyard.model.wanted import Wanted
 from batchyard.tasks import blocking
@@ -35,7 +35,7 @@ class Order:
     """With no `install` the image is naked: the node installs its packages after it boots."""
 
     system: System
-    vendor: VendorImage | None = None
+    vendor: SiteImage | None = None
     install: Wanted | None = None
     label: str = ""
     edition: str = ""  # a new one has the same recipes baked again, with the packages of its day
@@ -54,7 +54,7 @@ class Order:
     @cached_property
     def keys(self) -> tuple[str, ...]:
         """Of the base, the baked layer and the builds. The last key names the image."""
-        keys = [self.vendor.sha256[:16] if self.vendor else base_key(self.system, self.edition)]
+        keys = [self.vendor.key if self.vendor else base_key(self.system, self.edition)]
         if self.baked:
             resources = sorted((key, resource.fingerprint) for key, resource in self.baked.resources.items())
             keys.append(cache.key_of(keys[0], resources, sorted(self.baked.watches.items())))
@@ -64,11 +64,11 @@ class Order:
         return tuple(keys)
 
     def disk_name(self, size: int | None) -> str:
-        return "vendor.qcow2" if self.vendor else f"disk-{size // MIB}M.qcow2" if size else ""
+        return "" if not size else "vendor.qcow2" if self.vendor else f"disk-{size // MIB}M.qcow2"
 
 
 def check_vendor_image(vendor: VendorImage) -> None:
-    if (cache.folder(vendor.sha256[:16]) / "vendor.qcow2").exists():
+    if (cache.folder(vendor.key) / "vendor.qcow2").exists():
         return
     name = shown_path(vendor.path)
     if not vendor.path.is_file():

@@ -28,15 +28,18 @@ def ssh_config(live: LiveCluster) -> str:
         "UpdateHostKeys no",
         "CheckHostIP no",
         f"UserKnownHostsFile {_quoted(refresh_known_hosts(live))}",
-        *([f"IdentityFile {_quoted(live.login.file)}"] if live.login.file else []),
-        *live.provider.gateway.ssh_options(),
     ]
+
+    def entry(node: str, address: str) -> str:
+        provider = live.sites.of(node)
+        identity = [f"IdentityFile {_quoted(file)}"] if (file := provider.means.login.file) else []
+        # Of two lines with one keyword, the first counts.
+        own = [*provider.gateway.ssh_options(address), f"HostName {address}", f"HostKeyAlias {node}", *identity]
+        return "\n  ".join([f"Host {node}", *own, *shared]) + "\n"
+
     addresses = {node: member.address for node, member in live.topology.nodes.items()}
     addresses |= {node: machine.tags.address for node, machine in live.observation.machines.items()}
-    return "\n".join(
-        "\n  ".join([f"Host {node}", f"HostName {address}", f"HostKeyAlias {node}", *shared]) + "\n"
-        for node, address in addresses.items()
-    )
+    return "\n".join(entry(node, address) for node, address in addresses.items())
 
 
 def ssh_config_file(live: LiveCluster) -> Path:

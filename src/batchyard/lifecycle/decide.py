@@ -4,7 +4,6 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from batchyard.converge.compare import Change
-from batchyard.images.order import check_vendor_image
 from batchyard.lifecycle import images
 from batchyard.lifecycle.deploys import load_deploys
 from batchyard.lifecycle.live import LiveCluster
@@ -24,6 +23,7 @@ class Decision:
     grow: dict[str, str]
     remove: list[str]
     notes: list[str]
+    unknown: list[str]  # chosen, but left alone
     lacking: list[str]  # files that the site has yet to supply
 
     @property
@@ -53,7 +53,9 @@ def decide(
     for node in only or ():
         live.require_known(node)
     chosen = set(members if only is None else only)
-    nodes = [node for node in members if node in chosen]
+    if live.state(live.head) == "unknown":
+        raise live.unknown_error(live.head)
+    nodes = [node for node in members if node in chosen and live.state(node) != "unknown"]
     if live.head not in chosen and live.state(live.head) != "running":
         raise InputError(
             f"{listed(nodes) or 'workers'} cannot come up without {live.head}, which is {live.state(live.head)}; "
@@ -70,19 +72,22 @@ def decide(
     for profile in dict.fromkeys(live.blueprint.slots[node] for node in nodes):
         load_deploys(live.blueprint.folder, profile.deploys)
     if create or start:
-        live.provider.check(list(create.values()), start)
-        if not live.blueprint.site.embedded:
-            live.login.signer()
+        live.sites.check(list(create.values()), start)
     lacking = list(live.renderer.supplies.lacking)
     vendors = [(live.blueprint.slots[node].vendor_image, node) for node, *_ in images.by_label(live, create).values()]
-    for vendor in {vendor for vendor, node in vendors if vendor and images.needs_baking(live, node)}:
+    for vendor, node in {
+        vendor: node for vendor, node in vendors if vendor and images.needs_baking(live, node)
+    }.items():
         try:
-            check_vendor_image(vendor)
+            images.check_origin(live.sites.of(node), vendor)
         except InputError as error:
             lacking.append(str(error))
     notes = _pending(live, [node for node in nodes if node not in create]) + live.renderer.misspelt_overrides()
     surplus = [node for node in live.surplus if only is None or node in remove]
-    return Decision(only, nodes, servers, create, start, grow, surplus, notes, lacking)
+    unknown = [node for node in live.observation.unknown if node in chosen or node in surplus]
+    removable = [node for node in surplus if live.state(node) != "unknown"]
+    notes += live.observation.problems
+    return Decision(only, nodes, servers, create, start, grow, removable, notes, unknown, lacking)
 
 
 def has_members(live: LiveCluster, node: str) -> bool:
@@ -93,7 +98,7 @@ def has_members(live: LiveCluster, node: str) -> bool:
 def shape_of(live: LiveCluster, node: str) -> Shape:
     member = live.topology.nodes[node]
     pool = member.profile.pool
-    return Shape(node, member.address, pool.cpus, pool.memory, pool.disk, member.profile.volumes)
+    return Shape(node, member.address, pool.cpus, pool.memory, pool.disk, member.profile.volumes, pool.group)
 
 
 def _in_order(live: LiveCluster) -> list[str]:
@@ -104,24 +109,37 @@ def _in_order(live: LiveCluster) -> list[str]:
 
 
 def _refuse_moves(live: LiveCluster) -> None:
-    seen, where = live.observation, live.blueprint.site_source.at("subnet")
+    seen = live.observation
     if seen.record and seen.record.head != live.head:
         raise InputError(
             f"{live.blueprint.cluster.source.at()}: the homes and secrets of {live.name} are on {seen.record.head}, "
             f"but this inventory makes {live.head} the head.\nKeep the head's pool and its name, or start afresh "
             f"with: batchyard down --delete-data {live.name}"
         )
-    subnet = live.topology.subnet
-    if live.blueprint.site.subnet not in (None, subnet):
-        raise InputError(f"{where}: {live.name} runs on {subnet}; to change that, first run: batchyard down")
-    for other, taken in seen.other_subnets.items():
-        if taken.overlaps(subnet):
-            raise InputError(f"{where}: the subnet {subnet} overlaps {taken}, which the cluster {other} has")
+    for name, here in live.sites.seen.items():
+        site, subnet = live.sites.at(name).site, live.topology.subnets[name]
+        if site.subnet not in (None, subnet):
+            raise InputError(
+                f"{site.source.at('subnet')}: {live.name} runs on {subnet}; to change that, first run: batchyard down"
+            )
+        for other, taken in here.other_subnets.items():
+            if taken.overlaps(subnet):
+                raise InputError(
+                    f"{site.source.at('subnet')}: the subnet {subnet} overlaps {taken}, which the cluster {other} has"
+                )
+        for node in here.machines.keys() & live.topology.nodes.keys():
+            if (profile := live.blueprint.slots[node]).site.name != name:
+                raise InputError(
+                    f'{profile.pool.source.at()}: {node} runs at "{name}", and no machine moves between sites.\n'
+                    f'For workers at "{profile.site.name}", give the pool a new name.'
+                )
 
 
 def _grows(live: LiveCluster, node: str) -> str:
     """Which of its disks are to be larger. One that is to be smaller is refused."""
     profile, machine, record = live.blueprint.slots[node], live.observation.machines.get(node), live.observation.record
+    if profile.site.borrows:
+        return ""
     disks = {"system disk": (machine.tags.disk, profile.pool.disk)} if machine else {}
     for name, size in profile.volumes.items():
         disks[f"volume {name}"] = (record.sizes.get(f"{node}.{name}", size) if record else size), size

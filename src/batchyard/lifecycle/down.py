@@ -8,10 +8,12 @@ from batchyard.lifecycle.access import refresh_known_hosts
 from batchyard.lifecycle.drain import write_off
 from batchyard.lifecycle.live import LiveCluster
 from batchyard.lifecycle.outcome import Outcome
+from batchyard.lifecycle.snapshots import clear_builders
 from batchyard.lifecycle.up import Confirm, refuse
 from batchyard.lifecycle.vitals import ask
 from batchyard.model.errors import BatchyardError, listed
 from batchyard.model.layout import in_natural_order
+from batchyard.providers.cloud.provider import Cloud
 from batchyard.tasks import polls
 
 _PURPOSE = "take the cluster down"
@@ -21,21 +23,27 @@ _NOW = "Wait for them, or interrupt them with: batchyard down --now"
 def down(live: LiveCluster, *, confirm: Confirm = refuse, now: bool = False, delete_data: bool = False) -> list[str]:
     """Gives the nodes that were destroyed. Running jobs stop it, unless `now`."""
     live.look()
-    if not live.observation.record:
+    if not (live.observation.record or any(isinstance(each, Cloud) for each in live.sites.answering)):
         return []
     with live.changing("down"):
+        clear_builders(live.sites.answering)
+        for node, why in live.observation.unknown.items():
+            raise BatchyardError(f"{node} may be running jobs, and {why}, so nothing was destroyed")
         record, nodes = live.observation.record, in_natural_order(live.observation.machines)
         if not record or not (nodes or record.disks or delete_data):
             return []
-        losses = [f"the machines {listed(nodes)}"] if nodes else []
+        made = [node for node in nodes if not live.sites.of(node).site.borrows]
+        losses = [f"the machines {listed(made)}"] if made else []
         losses += [f"all data of {live.name}, /home included ({listed(record.volumes)})"] if delete_data else []
-        if losses:
-            confirm(f"This destroys {' and '.join(losses)}.")
+        borrowed = [node for node in nodes if live.sites.of(node).site.borrows]
+        returns = [f"It takes {live.name} off {listed(borrowed)}, which stay."] if borrowed else []
+        if losses or returns:
+            confirm(" ".join([f"This destroys {' and '.join(losses)}."] * bool(losses) + returns))
         journal = live.journal
         destroy_machines(live, now=now)
-        live.provider.open(live.progress)
+        live.sites.open()
         live.lock.renew()
-        live.provider.release(delete_data=delete_data)
+        live.sites.release(delete_data=delete_data)
         if delete_data:
             journal.discard()
         live.look()

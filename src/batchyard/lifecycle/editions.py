@@ -72,7 +72,7 @@ def _version_changes(live: LiveCluster, label: str, target: PoolImages) -> dict[
             old = old or versions.on_node(live.link(node))
     if not old and all(layer.exists() for layer in files_of(target.previous).layers):
         old = blocking(versions.in_layers, files_of(target.previous).layers)
-    if old and not live.blueprint.site.bake:  # the others are installed after the boot
+    if old and not images.bakes(live, images.sample_of(live, label)):  # the others are installed after the boot
         old = {name: version for name, version in old.items() if name in new}
     return {label: versions.differences(old, new)} if old else {}
 
@@ -91,7 +91,7 @@ def rolled_back(live: LiveCluster, samples: list[str], named: Collection[str]) -
                 raise InputError(
                     f"{label} ran {previous.system} before. Name that image in the inventory, and run upgrade"
                 )
-            if not images.is_at_hand(live, previous):
+            if not images.is_at_hand(live, label, previous):
                 raise BatchyardError(
                     f"the previous image of {label}, {previous.key}, is neither at the site nor in the cache"
                 )

@@ -2,6 +2,7 @@
 
 import json
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -26,13 +27,19 @@ def _read_text(file: Path) -> str:
 
 
 class Journal:
-    def __init__(self, file: Path, site: str) -> None:
+    def __init__(self, file: Path, site_of: Callable[[str], str]) -> None:
         self._file = file
         self._turn = file.with_name("events.lock")
-        self._site = site
+        self._site_of = site_of
 
     def note(self, event: str, node: str, **details: object) -> None:
-        facts = {"format": FORMAT, "at": round(time.time(), 3), "event": event, "node": node, "site": self._site}
+        facts = {
+            "format": FORMAT,
+            "at": round(time.time(), 3),
+            "event": event,
+            "node": node,
+            "site": self._site_of(node),
+        }
         with file_lock(self._turn), self._file.open("a") as file:
             print(json.dumps(facts | {"by": operator()} | details), file=file)
 

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from types import TracebackType
-from typing import Self
+from typing import Self, cast
 
 from batchyard import folders
 from batchyard.batch.choose import ADAPTERS
@@ -15,8 +15,10 @@ from batchyard.batch.protocol import Batch
 from batchyard.converge.derive import Identity
 from batchyard.converge.target import Target
 from batchyard.lifecycle import revision
+from batchyard.lifecycle.addresses import laid_out
 from batchyard.lifecycle.events import Journal
 from batchyard.lifecycle.lock import Lock
+from batchyard.lifecycle.sites import Sites
 from batchyard.model import layout
 from batchyard.model.blueprint import Profile
 from batchyard.model.cluster import Cluster
@@ -27,11 +29,10 @@ from batchyard.model.wanted import Wanted
 from batchyard.progress import Progress
 from batchyard.project.render import Renderer
 from batchyard.project.resolve import resolve
-from batchyard.providers.choose import provider_for
 from batchyard.providers.lab.client import Lab
-from batchyard.providers.protocol import MachineState, Observation, SiteUnreachableError
-from batchyard.providers.stored import Record, Revision
-from batchyard.ssh.keys import KeyPair, Login, ensure_key_file, public_line
+from batchyard.providers.protocol import Machine, MachineState, Observation, SiteUnreachableError
+from batchyard.providers.stored import Record, Revision, Tags
+from batchyard.ssh.keys import KeyPair, ensure_key_file, public_line
 from batchyard.ssh.link import Link
 from batchyard.tasks import deadline, file_lock
 
@@ -47,13 +48,11 @@ class LiveCluster:
         self.blueprint = resolve(cluster)
         self.head = self.blueprint.head
         self.lab = Lab()
-        site = self.blueprint.site
         if (system := self.blueprint.batch_system) and system not in ADAPTERS:
             raise InputError(unknown("batch system", system, ADAPTERS))
-        self.provider = provider_for(site, cluster.name, self.lab)
-        named_key = self.blueprint.site_source.file.parent / site.ssh_key.expanduser() if site.ssh_key else None
-        self.login = Login(self.lab.folder / "key") if site.embedded else Login(named_key, self.blueprint.admin_keys)
-        self.lock = Lock(self.provider.locks, cluster.name, self.progress)
+        self.sites = Sites(self.blueprint, self.lab, self.progress)
+        self.login = self.sites.home.means.login
+        self.lock = Lock(self.sites.home.locks, cluster.name, self.progress)
         self.monitor = Monitor(self.scheduler)
         self.revision: Revision | None = None  # of this folder, once it is known not to be behind
         self._digest = revision.digest_of(self.blueprint)
@@ -73,13 +72,13 @@ class LiveCluster:
     def close(self) -> None:
         for link in self._links.values():
             link.close()
-        self.provider.close()
+        self.sites.close()
         self.lab.close()
 
     def look(self, observation: Observation | None = None) -> None:
         """Observe the site again."""
         with deadline(_LOOK_SECONDS, SiteUnreachableError(f"the site gave no answer in {_LOOK_SECONDS} s")):
-            self._observation, self._topology = observation or self.provider.observe(), None
+            self._observation, self._topology = observation or self.sites.observe(), None
 
     @property
     def observation(self) -> Observation:
@@ -89,11 +88,13 @@ class LiveCluster:
         return self._observation
 
     def state(self, node: str) -> MachineState:
+        if node in self.observation.unknown:
+            return "unknown"
         return machine.state if (machine := self.observation.machines.get(node)) else "absent"
 
     @property
     def members(self) -> list[str]:
-        known = set(self.observation.machines)
+        known = {*self.observation.machines, *self.observation.unknown}
         if record := self.observation.record:
             known = known.union(record.members).difference(record.leaving)
         return layout.members(self.blueprint.cluster.pools, known)
@@ -114,9 +115,9 @@ class LiveCluster:
     def amend(self, **fields: object) -> None:
         """Change the stored record."""
         if (record := self.record.model_copy(update=fields)) != self.record:
-            self.provider.open(self.progress)
+            self.sites.open()
             self.lock.renew()
-            self.look(replace(self.observation, record=self.provider.claim(record, [])))
+            self.look(replace(self.observation, record=self.sites.claim(record, [])))
 
     def forget_drains(self, nodes: Collection[str]) -> None:
         self.amend(drained={node: reason for node, reason in self.record.drained.items() if node not in nodes})
@@ -133,7 +134,7 @@ class LiveCluster:
 
     @property
     def journal(self) -> Journal:
-        return Journal(self.own_file(f"{self.record.cluster_id}.events"), self.blueprint.cluster.site)
+        return Journal(self.own_file(f"{self.record.cluster_id}.events"), self.sites.site_of)
 
     def send_events(self) -> None:
         if self.observation.record and self.state(self.head) == "running" and self.journal.has_news:
@@ -142,41 +143,26 @@ class LiveCluster:
     @property
     def surplus(self) -> list[str]:
         """Machines that the inventory no longer declares, or that their elastic pool has given up."""
-        return layout.in_natural_order(self.observation.machines.keys() - set(self.members))
+        return layout.in_natural_order({*self.observation.machines, *self.observation.unknown}.difference(self.members))
 
     def wanted_record(self) -> Record:
         """The cluster's record once every member has an address."""
-        seen, site = self.observation, self.blueprint.site
-        record = seen.record or Record(
-            cluster=self.name,
-            cluster_id=str(uuid.uuid4()),
-            head=self.head,
-            subnet=site.subnet or self.provider.free_subnet(seen.other_subnets.values()),
-        )
-        if site.subnet and site.subnet != record.subnet and not seen.machines:
-            record = record.model_copy(update={"subnet": site.subnet, "addresses": {}})
-        nodes = list(dict.fromkeys([self.head, *self.members, *self.surplus]))
-        if len(nodes) > layout.capacity(record.subnet):
-            raise InputError(
-                f"the subnet {record.subnet} is too small for {len(nodes)} nodes, counting those to remove"
-            )
-        held = {node: record.addresses[node] for node in nodes if node in record.addresses}
-        return record.model_copy(
-            update={
-                "addresses": layout.assign_addresses(nodes, record.subnet, held),
-                "members": tuple(self.members),
-                "leaving": tuple(node for node in self.surplus if node in record.leaving),
-                "drained": {node: reason for node, reason in record.drained.items() if node in held},
-            }
-        )
+        known, nodes = self.observation.record, list(dict.fromkeys([self.head, *self.members, *self.surplus]))
+        fields = laid_out(self.sites, known, nodes)
+        record = known or Record(cluster=self.name, cluster_id=str(uuid.uuid4()), head=self.head, **fields)
+        kept = record.addresses.keys() & set(nodes)
+        fields |= {
+            "members": tuple(self.members),
+            "leaving": tuple(node for node in self.surplus if node in record.leaving),
+            "drained": {node: reason for node, reason in record.drained.items() if node in kept},
+        }
+        return record.model_copy(update=fields)
 
     @property
     def topology(self) -> Topology:
         if self._topology is None:
             record, site = self.wanted_record(), self.blueprint.site
             nodes = {name: self._node(name, record.addresses[name]) for name in self.members}
-            router = str(layout.router(record.subnet)) if site.routed else None
-            containers, system = site.provider == "containers", self.blueprint.batch_system
             leaving = tuple(Peer(name, record.addresses[name]) for name in self.surplus if name not in self._as_gone)
             profiles = {profile.pool.name: profile for profile in self.blueprint.slots.values()}
             elastic = tuple(profile for profile in profiles.values() if profile.pool.is_elastic)
@@ -184,14 +170,15 @@ class LiveCluster:
                 self.name,
                 nodes,
                 nodes[self.head],
-                record.subnet,
-                router,
-                containers,
+                {site.name: record.subnet, **record.subnets},
+                site.resolver(record.subnet),
                 self._keys(),
-                system,
+                self.blueprint.batch_system,
                 leaving,
                 len(self.blueprint.slots) + len(leaving),
                 elastic,
+                site.endpoint or record.endpoint,
+                frozenset(name for name, subnet in record.subnets.items() if subnet not in record.neighbours),
             )
             if self._topology != self._rendered:
                 self._rendered, self.renderer = self._topology, Renderer(self.blueprint.folder, self._topology)
@@ -237,17 +224,28 @@ class LiveCluster:
         return self.wanted(node) if anew == member else self.renderer.wanted(anew)
 
     def require_known(self, node: str) -> None:
-        if node not in self.blueprint.slots and node not in self.observation.machines:
+        if node not in self.blueprint.slots and self.state(node) == "absent":
             raise InputError(unknown("node", node, self.members))
+
+    def note_tags(self, tags: Tags) -> None:
+        """In place, since the tasks that make machines write to the same mapping."""
+        machines = cast(dict[str, Machine], self.observation.machines)
+        machines[tags.node] = replace(machines[tags.node], tags=tags)
+
+    def unknown_error(self, node: str) -> BatchyardError:
+        return SiteUnreachableError(f"{node} was left alone, as {self.observation.unknown[node]}")
 
     def link(self, node: str) -> Link:
         """The node's connection. It is made at its first use."""
         self.require_known(node)
-        if (state := self.state(node)) != "running":
+        if (state := self.state(node)) == "unknown":
+            raise self.unknown_error(node)
+        if state != "running":
             raise BatchyardError(f"{node} is {state}; bring it up with: batchyard up")
         tags = self.observation.machines[node].tags
         if (node, tags.host_key) not in self._links:
-            link = Link(node, tags.address, tags.host_key, self.provider.gateway, self.login.signer)
+            provider = self.sites.of(node)
+            link = Link(node, tags.address, tags.host_key, provider.gateway, provider.means.login.signer)
             self._links[node, tags.host_key] = link
         return self._links[node, tags.host_key]
 
@@ -292,6 +290,9 @@ class LiveCluster:
         self.lock.take(doing)
         try:
             self.look()
+            if self.observation.untidy:
+                self.sites.tidy()
+                self.look()
             yield
             self.send_events()
         finally:

@@ -6,8 +6,11 @@ from dataclasses import replace
 from functools import partial
 
 from batchyard.lifecycle import images, revision
+from batchyard.lifecycle.borrowed import give_back
 from batchyard.lifecycle.decide import Decision, shape_of
 from batchyard.lifecycle.live import LiveCluster
+from batchyard.lifecycle.plan import AT_ONCE
+from batchyard.lifecycle.waiting import WaitedInVainError
 from batchyard.model.errors import BatchyardError
 from batchyard.providers.stored import PoolImages, Record
 from batchyard.tasks import Semaphore, Task, each, polls
@@ -35,28 +38,31 @@ def power_on(
     record = _record_for(live, decision, settled)
     if not (decision.create or decision.start or decision.grow or record != live.observation.record):
         return {}
-    live.provider.open(live.progress)
+    live.sites.open()
     live.lock.renew()
     for node in decision.grow:
-        live.provider.grow(shape_of(live, node))
-    machines = dict((live.provider.observe() if decision.grow else live.observation).machines)
-    record = live.provider.claim(record, list(decision.create.values()))
+        live.sites.of(node).grow(shape_of(live, node))
+    machines = dict((live.sites.observe() if decision.grow else live.observation).machines)
+    record = live.sites.claim(record, list(decision.create.values()))
     live.look(replace(live.observation, record=record, machines=machines))
+    decision.create.update({node: shape_of(live, node) for node in decision.create})  # with the site's addresses
     to_boot, turns = images.to_boot(live, settled, upgrading=upgrading), Semaphore(_STARTING_AT_ONCE)
 
     def power(node: str) -> None:
         if node != live.head and live.head in tasks:
             tasks[live.head].wait()
+            if live.head in decision.create and live.head not in machines:
+                raise WaitedInVainError(live.head)
         with turns:
             live.lock.check()
             live.progress.step(node, "booting")
             if shape := decision.create.get(node):
                 image = to_boot[images.label_of(live, node)]
                 live.journal.note("made", node, image=image.key, cpus=shape.cpus, memory=shape.memory)
-                machines[node] = live.provider.create(shape, image, live.topology.admin_keys)
+                machines[node] = live.sites.of(node).create(shape, image, live.topology.admin_keys)
             else:
                 live.journal.note("started", node)
-                live.provider.start(node)
+                live.sites.of(node).start(node)
                 machines[node] = replace(machines[node], state="running")
 
     tasks = {
@@ -79,8 +85,8 @@ def _shut_down(live: LiveCluster, node: str) -> None:
     except BatchyardError:
         seconds = 15
         with suppress(BatchyardError):
-            live.provider.shut_down(node)
-    if not any(live.provider.state(node) != "running" for _ in polls(seconds, 0.1)):
+            live.sites.of(node).shut_down(node)
+    if not any(live.sites.of(node).state(node) != "running" for _ in polls(seconds, 0.1)):
         live.progress.say(f"{node} did not shut down in {seconds} s, so its power is cut.")
 
 
@@ -88,20 +94,25 @@ def remove(live: LiveCluster, nodes: Collection[str], *, to_replace: bool = Fals
     """Destroy machines. With a label to `keep_as`, gives the places of the copies of their system disks."""
     if not nodes:
         return {}
-    live.provider.open(live.progress)
+    live.sites.open()
     live.lock.renew()
+    for node in live.observation.unknown.keys() & set(nodes):
+        raise live.unknown_error(node)
     for node in nodes:
         live.journal.note("destroyed", node, to_replace=to_replace)
     if live.head in nodes and not to_replace:
         live.send_events()
     machines = live.observation.machines
-    holding = [node for node in nodes if live.state(node) == "running" and machines[node].tags.volumes]
+    borrowed = {node for node in nodes if node in machines and live.sites.of(node).site.borrows}
+    running = [node for node in nodes if live.state(node) == "running" and node not in borrowed]
+    holding = [node for node in running if machines[node].tags.volumes]
     each(holding, partial(_shut_down, live))
     if holding:
         live.lock.renew()
-    kept = {node: live.provider.keep_disk(node, keep_as) for node in nodes if keep_as}
-    live.provider.destroy(nodes)
+    kept = {node: live.sites.of(node).keep_disk(node, keep_as) for node in nodes if keep_as}
+    each(borrowed, partial(give_back, live), AT_ONCE)
+    live.sites.destroy(nodes)
     live.look()
     for node in nodes:
-        live.progress.step(node, "destroyed", last=not to_replace)
+        live.progress.step(node, "given back" if node in borrowed else "destroyed", last=not to_replace)
     return kept

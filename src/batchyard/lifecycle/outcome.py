@@ -11,6 +11,13 @@ from batchyard.model.errors import BatchyardError
 MACHINE = "machine"
 
 
+@dataclass(frozen=True)
+class Verdict:
+    name: str
+    ok: bool
+    detail: str = ""
+
+
 @dataclass
 class Outcome:
     changes: defaultdict[str, list[Change]] = field(default_factory=lambda: defaultdict(list))

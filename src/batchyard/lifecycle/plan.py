@@ -39,6 +39,7 @@ def plan(live: LiveCluster, only: Collection[str] | None = None, *, diffs: bool 
     live.look()
     decision = decide(live, only)
     outcome = Outcome(notes=list(decision.notes))
+    outcome.failures = {node: live.unknown_error(node) for node in decision.unknown}
     blank = ledger_gaps(live, Ledger())
     reading = Task(lambda: expected_ledger(live))
 

@@ -15,10 +15,12 @@ def prune(live: LiveCluster, confirm: Confirm, *, everything: bool = False) -> l
         if not everything or node in live.observation.machines:
             keep.update(order_of(live, node).keys)
     cached = {entry.key: entry.description for entry in cache.entries() if entry.key not in keep}
-    at_site = live.provider.unused_images() - keep
+    unused = {provider: provider.unused_images() - keep for provider in live.sites.answering}
+    at_site = set[str]().union(*unused.values())
     doomed = dict.fromkeys(sorted(at_site), "the site's copy") | cached
     if doomed:
         confirm("\n".join(["This deletes the images:", *(f"  {key}  {text}" for key, text in doomed.items())]))
         cache.delete(cached)
-        live.provider.delete_images(at_site)
+        for provider, keys in unused.items():
+            provider.delete_images(keys)
     return list(doomed)

@@ -35,14 +35,20 @@ def rebuild(
     """A live worker is drained first, for at most `timeout` seconds. With `now`, its jobs are queued again instead."""
     nodes = require_members(live, nodes)
     with live.changing(f"rebuild {listed(nodes, 3)}"):
+        for node in live.observation.unknown.keys() & set(nodes):
+            host = live.record.placement.hosts.get(node, "HOST")
+            raise BatchyardError(
+                f"{live.unknown_error(node)}.\nIf that is off for sure: batchyard rebuild --fenced {host}"
+            )
         if live.head not in nodes:
             live.link(live.head)
         for node in {live.head, *nodes[:AT_ONCE]}.intersection(live.running):
             Task(partial(live.link(node).client, patience=3))  # while the recipes run
         decision = check(live, require_members(live, nodes), replacing=nodes)
         jobs = " Their running jobs are interrupted." if now else ""
+        verb = "resets" if all(live.sites.of(node).site.borrows for node in nodes) else "destroys"
         confirm(
-            f"This destroys {listed(nodes)} and makes {'it' if len(nodes) == 1 else 'them'} anew. Volumes stay.{jobs}"
+            f"This {verb} {listed(nodes)} and makes {'it' if len(nodes) == 1 else 'them'} anew. Volumes stay.{jobs}"
         )
         images.have_ready(live, decision.create)
         replacement = Replacement(live, "rebuild it", "run rebuild again. With --now they are queued again.", keep_disk)
@@ -113,7 +119,7 @@ class Replacement:
     def _save_consoles(self, nodes: Collection[str], label: str) -> None:
         folder = folders.private(self._live.own_file("consoles"))
         for node in nodes:
-            if text := plain_console(self._live.provider.console(node)):
+            if text := plain_console(self._live.sites.of(node).console(node)):
                 (file := folder / f"{node}.{label}.log").write_text(text)
                 self.outcome.notes.append(f"The old console log of {node} is in {file}")
                 for old in sorted(folder.glob(f"{node}.*.log"))[:-_CONSOLES_KEPT]:

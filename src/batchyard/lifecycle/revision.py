@@ -40,7 +40,7 @@ def _blobs(folder: Path, paths: list[str]) -> dict[str, str]:
 
 
 def _inputs(blueprint: Blueprint) -> list[str]:
-    sources = (blueprint.cluster.source, blueprint.site_source)
+    sources = (blueprint.cluster.source, *(site.source for site in blueprint.sites.values()))
     return sorted({*(os.path.relpath(source.file, blueprint.folder) for source in sources), *_FOLDERS})
 
 

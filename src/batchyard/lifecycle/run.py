@@ -23,7 +23,8 @@ from batchyard.model.errors import BatchyardError, listed
 from batchyard.model.resources import PHASES, Phase
 from batchyard.model.view import STATE
 from batchyard.model.wanted import Need, Wanted
-from batchyard.providers.boot import await_ssh
+from batchyard.providers.boot import await_boot
+from batchyard.ssh.keys import is_lasting
 from batchyard.ssh.link import UnreachableError
 from batchyard.tasks import Once, Task, each
 
@@ -94,20 +95,22 @@ class Run:
             self._live.progress.step(node, "configured", last=True)
 
     def _boot(self, node: str) -> None:
-        live, vendor = self._live, bool(self._live.blueprint.slots[node].vendor_image)
-        seconds = live.blueprint.site.boot_timeout
+        live, profile = self._live, self._live.blueprint.slots[node]
         if node in self._powering:
             self._powering[node].result()
         self.outcome.changes[node] += self._decision.machine_changes(node)
-        if node not in self._powering:
+        machines = live.observation.machines
+        if node not in self._powering and is_lasting(machines[node].tags.host_key):
             try:
                 live.link(node).client(patience=3)
                 return
             except UnreachableError:
                 live.progress.step(node, "waiting for an SSH answer")
-        await_ssh(live.link(node), live.provider, node, seconds, early_sshd=vendor and node in self._decision.create)
-        if vendor:
-            live.link(node).run("cloud-init status --wait", seconds=seconds)
+        own_system, is_new = bool(profile.vendor_image), node in self._decision.create
+        tags = await_boot(
+            live.link(node), live.sites.of(node), machines[node].tags, own_system=own_system, is_new=is_new
+        )
+        live.note_tags(tags)
 
     def _announce(self, node: str, changes: Sequence[Change], seen: Seen) -> None:
         live, packages = self._live, [change.name for change in changes if change.kind in ("package", "build")]
@@ -119,7 +122,9 @@ class Run:
 
     def _install(self, node: str, seen: Seen) -> Seen:
         live, target = self._live, self._live.target(node)
-        supply = partial(self._bakery.build, system=target.system, node=None if images.bakes(live, node) else target)
+        supply = partial(
+            self._bakery.build, system=target.system, node=None if images.builds_here(live, node) else target
+        )
         return stages.install(target, live.wanted(node), seen, partial(self._announce, node), supply)
 
     def _converge(self, node: str, *, whole: bool) -> None:
@@ -197,7 +202,9 @@ class Run:
             # A server that could not take up its new list of members may still need the old ones.
             for server in list(self.outcome.failures):
                 if server == live.head or (
-                    has_members(live, server) and any(live.observation.machines[node].tags.volumes for node in nodes)
+                    server in live.topology.nodes
+                    and has_members(live, server)
+                    and any(live.observation.machines[node].tags.volumes for node in nodes)
                 ):
                     raise WaitedInVainError(server)
             self.outcome.failures |= drain(live, nodes, "destroy it")

@@ -23,6 +23,7 @@ class NodeStatus:
     reason: str = ""
     image: str | None = None
     image_age: float | None = None  # seconds since its packages were fetched
+    site: str = ""
 
 
 def status(live: LiveCluster) -> tuple[list[NodeStatus], list[str]]:
@@ -34,6 +35,7 @@ def status(live: LiveCluster) -> tuple[list[NodeStatus], list[str]]:
         problems.append(str(error))
         live.look(Observation())
     site_answers, workers = not problems, None
+    problems += live.observation.problems
     if live.state(live.head) == "running":
         try:
             workers = batch.workers() if (batch := live.batch()) else {}
@@ -52,9 +54,12 @@ def status(live: LiveCluster) -> tuple[list[NodeStatus], list[str]]:
                 batch = "down"
             else:
                 batch, reason = ("unknown", reason) if workers is None else (worker.state, reason or worker.reason)
+        if node in live.observation.unknown:
+            reason = live.observation.unknown[node]
         record = live.observation.record
         address = record.addresses.get(node) if record else None
-        found = NodeStatus(node, pool_of(node), address, None, state, batch, reason)
+        host = record.placement.hosts.get(node) if record and state == "unknown" else None
+        found = NodeStatus(node, pool_of(node), address, host, state, batch, reason, site=live.sites.site_of(node))
         if not machine:
             return found
         age = round(now - machine.tags.baked) if machine.tags.baked else None

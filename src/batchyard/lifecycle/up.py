@@ -1,7 +1,7 @@
 """Makes a cluster what its inventory declares, and proves that it works."""
 
-from collections.abc import Callable, Collection
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, suppress
 
 from batchyard.converge.ledger import Ledger
 from batchyard.lifecycle import images, machines, proof
@@ -57,6 +57,7 @@ def _start(live: LiveCluster, decision: Decision, *, upgrading: bool = False, di
     if lacking := decision.refusal:
         raise lacking
     settled, outcome = images.settle(live, decision.create), Outcome(notes=list(decision.notes))
+    outcome.failures = {node: live.unknown_error(node) for node in decision.unknown}
     if live.state(live.head) == "running":
         with suppress(BatchyardError):  # a worker that has restarted also settles its jobs by itself, if later
             write_off(live, decision.start, "prove it, as it was off", outcome)
@@ -65,6 +66,22 @@ def _start(live: LiveCluster, decision: Decision, *, upgrading: bool = False, di
         return Run(
             live, decision, machines.power_on(live, decision, settled, upgrading=upgrading), outcome, diffs, upgrading
         )
+
+
+@contextmanager
+def _leaving_nothing_in_vain(live: LiveCluster) -> Iterator[None]:
+    """A new cluster that gets not one machine, as under a full quota, is taken back whole. It has no data yet."""
+    is_new = not live.observation.record
+    try:
+        yield
+    finally:
+        if is_new and not (live.observation.machines or live.blueprint.site.borrows):
+            with suppress(BatchyardError):
+                live.look()
+                if live.observation.record and not (live.observation.machines or live.observation.unknown):
+                    live.journal.discard()
+                    live.sites.release(delete_data=True)
+                    live.look()
 
 
 def carry_out(
@@ -78,8 +95,9 @@ def carry_out(
     """The work of `up`, for a caller that holds the lock."""
     if decision.only is None and decision.create and live.state(live.head) == "running":
         _refuse_moved_uids(live)
-    run = _start(live, decision, upgrading=upgrading, diffs=diffs)
-    run.bring_up_all(at_once)
+    with _leaving_nothing_in_vain(live):
+        run = _start(live, decision, upgrading=upgrading, diffs=diffs)
+        run.bring_up_all(at_once)
     if isinstance(refusal := run.outcome.failures.get(live.head), InputError):
         raise refusal  # by the ledger, before any node was configured
     if run.ledger is not None:

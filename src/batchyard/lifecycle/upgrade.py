@@ -134,6 +134,7 @@ def _roll_pool(
         workers: Mapping[str, Worker] = live.monitor.look().fresh().workers if pending and profile.is_worker else {}
         held = {node: worker.reason for node, worker in workers.items() if worker.held_back} | live.record.drained
         if not (todo := pending.keys() - held.keys()):
+            outcome.failures |= {node: live.unknown_error(node) for node in members & live.observation.unknown.keys()}
             _end_trial(live, label)
             return {node: held[node] for node in pending}
         out = {

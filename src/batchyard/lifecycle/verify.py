@@ -1,7 +1,6 @@
 """Checks, through testinfra, that a cluster is as declared and works. It changes nothing but runs a job."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 from testinfra.backend.base import BaseBackend, CommandResult
@@ -9,6 +8,7 @@ from testinfra.host import Host
 
 from batchyard.lifecycle import proof
 from batchyard.lifecycle.live import LiveCluster
+from batchyard.lifecycle.outcome import Verdict
 from batchyard.lifecycle.plan import AT_ONCE, plan
 from batchyard.lifecycle.trial import Trial, explain
 from batchyard.model.checks import Listening, Succeeds
@@ -19,13 +19,6 @@ from batchyard.ssh.link import Link
 from batchyard.tasks import each
 
 _ROSTER_SECONDS = 25  # an agent announces itself every 20
-
-
-@dataclass(frozen=True)
-class Verdict:
-    name: str
-    ok: bool
-    detail: str = ""
 
 
 class _Backend(BaseBackend):

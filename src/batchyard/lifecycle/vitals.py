@@ -30,7 +30,7 @@ def _ask(live: LiveCluster, node: str) -> Vitals:
             system = live.blueprint.batch_system
             return "working" if system and ADAPTERS[system](link).runs_jobs(link) else "idle"
     except BatchyardError:
-        return "off" if has_panicked(live.provider.console(node)) else "mute"
+        return "off" if has_panicked(live.sites.of(node).console(node)) else "mute"
 
 
 def _is_cut_off(live: LiveCluster, node: str) -> bool:

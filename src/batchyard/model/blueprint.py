@@ -7,8 +7,7 @@ from typing import Any
 
 from batchyard.model.cluster import Cluster, Pool
 from batchyard.model.recipe import Recipe
-from batchyard.model.schema import Source
-from batchyard.model.site import Site, VendorImage
+from batchyard.model.site import Site, SiteImage
 from batchyard.model.system import System
 
 
@@ -22,7 +21,8 @@ class Profile:
     deploys: tuple[str, ...]
     settings: Mapping[str, Any]
     system: System
-    vendor_image: VendorImage | None
+    vendor_image: SiteImage | None
+    site: Site
     volumes: Mapping[str, int]
     is_head: bool = False
 
@@ -35,8 +35,8 @@ class Profile:
 class Blueprint:
     cluster: Cluster
     folder: Path
-    site: Site
-    site_source: Source
+    site: Site  # the head's
+    sites: Mapping[str, Site]
     slots: Mapping[str, Profile]
     head: str
     batch_system: str | None

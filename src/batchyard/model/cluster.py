@@ -53,6 +53,10 @@ def _bounds(count: object) -> tuple[int, int]:
     return pair[0], pair[1]
 
 
+def _group(apart: object) -> object:
+    return {True: "", False: None}[apart] if isinstance(apart, bool) else apart
+
+
 class Pool(Declaration):
     """Nodes that are alike. They are named `<pool>-<n>`."""
 
@@ -65,7 +69,13 @@ class Pool(Declaration):
     volumes: dict[VolumeName, Size] = Field(default_factory=dict)
     image: str | None = None
     site: str | None = None
+    apart: Annotated[str | None, BeforeValidator(_group)] = None
     attributes: dict[str, Any] = Field(default_factory=dict)
+
+    @property
+    def group(self) -> str:
+        """No two nodes of one group share a hypervisor. Empty for nodes that may."""
+        return "" if self.apart is None else self.apart or self.name
 
     @property
     def is_elastic(self) -> bool:

@@ -1,11 +1,41 @@
 """Decides which nodes a cluster has, and their addresses."""
 
+import re
 from collections.abc import Collection, Iterable, Mapping
 from ipaddress import IPv4Address, IPv4Network
+from typing import Any, NamedTuple
+
+from pydantic_core import CoreSchema, core_schema
 
 from batchyard.model.cluster import Pool
 
-_RESERVED = 3  # the network, its router and its broadcast address
+
+class Span(NamedTuple):
+    """A range of addresses, written as FIRST-LAST."""
+
+    first: IPv4Address
+    last: IPv4Address
+
+    @classmethod
+    def parse(cls, text: object) -> "Span":
+        if isinstance(text, Span):
+            return text
+        if not (ends := re.fullmatch(r"\s*([\d.]+)\s*[-\u2013]\s*([\d.]+)\s*", str(text))):
+            raise ValueError(f"{text!r:.60} is not a range of addresses, such as 10.10.6.50-10.10.6.99")
+        if (span := cls(IPv4Address(ends[1]), IPv4Address(ends[2]))).size == 0:
+            raise ValueError(f"the range {span} ends before it begins")
+        return span
+
+    @classmethod
+    def __get_pydantic_core_schema__(cls, *_: Any) -> CoreSchema:
+        return core_schema.no_info_plain_validator_function(cls.parse)
+
+    @property
+    def size(self) -> int:
+        return max(int(self.last) - int(self.first) + 1, 0)
+
+    def __str__(self) -> str:
+        return f"{self.first}-{self.last}"
 
 
 def members(pools: Iterable[Pool], existing: Collection[str]) -> list[str]:
@@ -32,19 +62,22 @@ def in_natural_order(nodes: Iterable[str]) -> list[str]:
     return sorted(nodes, key=lambda node: (pool_of(node), len(node), node))
 
 
-def capacity(subnet: IPv4Network) -> int:
-    return max(subnet.num_addresses - _RESERVED, 0)
+def usable(subnet: IPv4Network) -> Span:
+    """All but the network's own address, its router's and its broadcast address."""
+    return Span(subnet.network_address + 2, subnet.broadcast_address - 1)
 
 
 def router(subnet: IPv4Network) -> IPv4Address:
     return subnet[1]
 
 
-def assign_addresses(nodes: Iterable[str], subnet: IPv4Network, held: Mapping[str, str]) -> dict[str, str]:
-    """A node keeps the address that it holds. A new one gets the lowest that is free."""
-    taken = set(held.values())
-    free = (address for index in range(capacity(subnet)) if (address := str(subnet[2 + index])) not in taken)
-    return {node: held.get(node) or next(free) for node in nodes}
+def assign_addresses(
+    nodes: Iterable[str], span: Span, held: Mapping[str, str], others: Collection[str] = ()
+) -> dict[str, str]:
+    """A node keeps the address that it holds. A new one gets the lowest that is free, or is left out if none is."""
+    taken = {*held.values(), *others}
+    free = (address for index in range(span.size) if (address := str(span.first + index)) not in taken)
+    return {node: given for node in nodes if (given := held.get(node) or next(free, None))}
 
 
 def mac_address(address: str) -> str:

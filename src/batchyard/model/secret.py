@@ -10,7 +10,19 @@ from batchyard.model.errors import InputError, unknown
 
 # hex: 128 random digits. tls: a PEM key and a certificate that is its own authority.
 # ssh-authority: the public key of an SSH authority. ssh-certificate: its signature on this node's host key.
-Form = Literal["hex", "tls", "ssh-authority", "ssh-certificate"]
+# tls-authority: that certificate alone. tls-key, tls-certificate: this node's own, signed by it.
+# wireguard, wireguard-public: the two halves of a key.
+Form = Literal[
+    "hex",
+    "tls",
+    "tls-authority",
+    "tls-key",
+    "tls-certificate",
+    "ssh-authority",
+    "ssh-certificate",
+    "wireguard",
+    "wireguard-public",
+]
 
 # Random, so that no attribute or template can spell a handle by itself.
 _MARK = f"<secret-{os.urandom(8).hex()}:"
@@ -35,7 +47,7 @@ class Secret:
 
     @property
     def is_public(self) -> bool:
-        return self.form.startswith("ssh-")
+        return self.form.endswith(("-authority", "-certificate", "-public"))
 
 
 @dataclass(frozen=True)

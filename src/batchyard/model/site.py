@@ -1,14 +1,20 @@
-"""A site: where clusters can run."""
+"""A site: where clusters can run. Each provider's own keys are in a subclass, under `sites/`."""
 
+from collections.abc import Mapping
 from ipaddress import IPv4Network
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Self
 
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import AfterValidator, Field, PrivateAttr, model_validator
 
-from batchyard.model.errors import unknown
-from batchyard.model.schema import Schema, Sha256, matching
+from batchyard.model.errors import InputError, unknown
+from batchyard.model.layout import Span, usable
+from batchyard.model.schema import Duration, HostName, Schema, Sha256, Source, matching
 from batchyard.model.system import SYSTEMS
+
+BUILT_IN_SITES = ("lab", "containers")
+
+Destination = Annotated[str, matching(r"\w[\w.@:/\[\]%-]*", "an SSH destination such as user@host")]
 
 
 def _known_system(name: str) -> str:
@@ -17,47 +23,111 @@ def _known_system(name: str) -> str:
     return name
 
 
-class VendorImage(Schema):
-    """A qcow2 disk that boots its own kernel and runs cloud-init."""
+class SiteImage(Schema):
+    """A system that batchyard did not make, and that keeps its own kernel and list of mirrors."""
+
+    os: Annotated[str, AfterValidator(_known_system)] = "debian-12"
+
+    @property
+    def key(self) -> str:
+        return f"own-{self.os}"
+
+
+class VendorImage(SiteImage):
+    """A qcow2 disk that runs cloud-init."""
 
     path: Path
     sha256: Sha256
-    os: Annotated[str, AfterValidator(_known_system)] = "debian-12"
+
+    @property
+    def key(self) -> str:
+        return self.sha256[:16]
 
 
 class Site(Schema):
-    provider: Literal["lab", "containers", "libvirt"]
-    uri: str | None = None
+    driver: ClassVar[str]  # the provider's class, as `module:Class`. It is imported only when it is used.
+    needs: ClassVar[tuple[str, str] | None] = None  # the module that the driver lacks without it, and the remedy
+    embedded: ClassVar[bool] = False
+    borrows: ClassVar[bool] = False  # its machines are there already, and are never destroyed
+    places: ClassVar[bool] = False  # it can keep nodes on different hosts
+
+    provider: str
     subnet: IPv4Network | None = None
-    nat: bool = True
-    storage_pool: str = "default"
-    gateway: Annotated[str, matching(r"\w[\w.@:/\[\]%-]*", "an SSH destination such as user@host")] | None = None
-    ssh_key: Path | None = None
+    addresses: Span | None = None
     image: str = "debian-12"
-    images: dict[str, VendorImage] = Field(default_factory=dict)
+    images: Mapping[str, SiteImage] = Field(default_factory=dict)
     bake: bool = True
     boot_timeout: int = Field(default=180, ge=1)
+    endpoint: HostName | None = None
+    tunnel: bool = True
     attributes: dict[str, Any] = Field(default_factory=dict)
 
+    _name: str = PrivateAttr("")
+    _source: Source = PrivateAttr(Source(Path("site")))
+
     @model_validator(mode="after")
-    def _fits_provider(self) -> Self:
-        if self.embedded:
-            for key in sorted(self.model_fields_set & {"uri", "nat", "storage_pool", "gateway", "ssh_key"}):
-                raise ValueError(f'the key "{key}" is for "provider: libvirt", not for "{self.provider}"')
-        elif not (self.uri and self.subnet):
-            raise ValueError('"provider: libvirt" needs the keys "uri" and "subnet"')
-        if self.provider == "containers" and self.images:
-            raise ValueError('containers cannot boot the disks under "images"; use "provider: lab"')
+    def _addresses_fit(self) -> Self:
+        if self.subnet and self.addresses and not all(end in self.subnet for end in self.addresses):
+            raise ValueError(f"the addresses {self.addresses} are not all in the subnet {self.subnet}")
+        return self
+
+    def declared_as(self, name: str, source: Source) -> Self:
+        self._name, self._source = name, source
         return self
 
     @property
-    def embedded(self) -> bool:
-        return self.provider != "libvirt"
+    def name(self) -> str:
+        return self._name or self.provider
 
     @property
-    def routed(self) -> bool:
-        """Whether nodes have a way out of their subnet."""
-        return self.nat and not self.embedded
+    def source(self) -> Source:
+        return self._source
+
+    def path(self, named: Path) -> Path:
+        return self.source.file.parent / named.expanduser()
+
+    @property
+    def key_file(self) -> Path | None:
+        return None
+
+    @property
+    def is_public(self) -> bool:
+        """Whether the site gives the head an address that others can reach."""
+        return False
+
+    @property
+    def has_containers(self) -> bool:
+        return False
+
+    def span(self, subnet: IPv4Network) -> Span:
+        """The addresses that nodes may get."""
+        return self.addresses or usable(subnet)
+
+    def resolver(self, subnet: IPv4Network) -> str | None:
+        """Who answers for names outside the cluster, unless the attributes say."""
+        return None
+
+    def image_named(self, name: str, where: str) -> SiteImage | None:
+        """None for a system that batchyard makes itself."""
+        if isinstance(found := self.images.get(name), VendorImage):
+            return found.model_copy(update={"path": self.path(found.path)})
+        if name not in SYSTEMS:
+            raise InputError(f"{where}: {unknown('image', name, [*SYSTEMS, *self.images])}")
+        if not SYSTEMS[name].bakes:
+            raise InputError(
+                f'{where}: batchyard cannot make {name} itself. Name a vendor\'s qcow2 under "images" in the site '
+                f'file, with "os: {name}", and use that name.'
+            )
+        return None
 
 
-BUILT_IN_SITES = ("lab", "containers")
+class RemoteSite(Site):
+    """Any site but the lab."""
+
+    gateway: Destination | None = None
+    ssh_key: Path | None = None
+    timeout: Duration = Field(default="10s", gt=0)  # type: ignore[assignment]
+
+    @property
+    def key_file(self) -> Path | None:
+        return self.path(self.ssh_key) if self.ssh_key else None

@@ -12,6 +12,7 @@ from batchyard.model.wanted import Need
 
 DATA = f"/srv/{DATA_VOLUME}"
 STATE = f"/srv/{STATE_VOLUME}"
+TUNNEL_PORT = 51820
 # An ordinary account with no login, for the jobs that prove a worker.
 PROOF_USER = "batchyard"
 # Containers cannot mount NFS. Each finds the head's folder of homes here instead.
@@ -51,14 +52,15 @@ class Topology:
     name: str
     nodes: Mapping[str, Node]
     head: Node
-    subnet: IPv4Network
-    router: str | None
-    containers: bool
+    subnets: Mapping[str, IPv4Network]  # by site, the head's first
+    resolver: str | None
     admin_keys: tuple[str, ...]
     batch_system: str | None
     leaving: tuple[Peer, ...]  # no longer declared, but not yet destroyed: their jobs still need the servers
     most_nodes: int = 0  # that it may have at once
     elastic: tuple[Profile, ...] = ()  # the pools that may grow, even from no node
+    endpoint: str | None = None  # where other sites reach the head
+    tunnelled: frozenset[str] = frozenset()  # the sites with no route to the head's
 
 
 class ClusterView:
@@ -67,8 +69,10 @@ class ClusterView:
     def __init__(self, topology: Topology) -> None:
         self._topology = topology
         self.name = topology.name
-        self.subnet = topology.subnet
-        self.router = topology.router
+        self.subnets = topology.subnets
+        self.resolver = topology.resolver
+        self.endpoint = topology.endpoint
+        self.tunnelled = topology.tunnelled
         self.admin_keys = topology.admin_keys
         self.head = topology.head
         self.most_nodes = topology.most_nodes
@@ -120,7 +124,9 @@ class NodeView:
         self.disk = node.profile.pool.disk
         self.volumes = node.profile.volumes
         self.is_head = node.profile.is_head
-        self.is_container = topology.containers
+        self.site = node.profile.site
+        self.is_container = self.site.has_containers
+        self.has_own_system = node.profile.vendor_image is not None  # not one that batchyard made
         self.personal = False
 
     def require_same(self, server: Node, section: str, keys: Iterable[str]) -> None:

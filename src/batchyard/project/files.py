@@ -20,6 +20,7 @@ from batchyard.model.recipe import Attributes, Recipe
 from batchyard.model.role import Found, Role
 from batchyard.model.schema import Source, shown_path, validated
 from batchyard.model.site import BUILT_IN_SITES, Site
+from batchyard.model.sites import schema_of
 from batchyard.model.yamlfile import read_yaml
 
 
@@ -82,14 +83,29 @@ class Project:
             self._roles[name] = validated(Role, data, source.at), source
         return self._roles[name]
 
-    def site(self, name: str, declared: Source) -> tuple[Site, Source]:
-        files = _yaml_files(self.folder / "inventories" / "sites") | _yaml_files(self._inventories / "sites")
-        if name in files:
-            data, source = read_yaml(files[name])
-            return validated(Site, data, source.at), source
-        if name in BUILT_IN_SITES:
-            return validated(Site, {"provider": name}, declared.at), declared
-        raise InputError(f"{declared.at()}: {unknown('site', name, [*files, *BUILT_IN_SITES])}")
+    def site_file(self, name: str) -> Path:
+        """Where that site's file is, or would go."""
+        return self._site_files.get(name, self.folder / "inventories" / "sites" / f"{name}.yaml")
+
+    @cached_property
+    def _site_files(self) -> dict[str, Path]:
+        return _yaml_files(self.folder / "inventories" / "sites") | _yaml_files(self._inventories / "sites")
+
+    def site(self, name: str, declared: Source | None = None) -> Site:
+        if name in self._site_files:
+            data, source = read_yaml(self._site_files[name])
+        elif name in BUILT_IN_SITES:
+            data, source = {"provider": name}, declared or Source(self.site_file(name))
+        else:
+            where = f"{declared.at()}: " if declared else ""
+            raise InputError(where + unknown("site", name, [*self._site_files, *BUILT_IN_SITES]))
+        if not isinstance(data, dict) or not isinstance(provider := data.get("provider"), str):
+            raise InputError(f'{source.at()}: the key "provider" is missing')
+        try:
+            schema = schema_of(provider)
+        except InputError as error:
+            raise InputError(f"{source.at('provider')}: {error}") from None
+        return validated(schema, data, source.at).declared_as(name, source)
 
     @cached_property
     def recipes(self) -> dict[str, Recipe]:

@@ -1,16 +1,20 @@
 """Looks up a cluster's site, roles and attributes, and refuses what cannot work."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
-from batchyard.model import attributes, layout
+from batchyard.model import attributes
 from batchyard.model.blueprint import Blueprint, Profile
 from batchyard.model.cluster import DATA_VOLUME, STATE_VOLUME, Cluster, Pool
 from batchyard.model.errors import InputError, listed, unknown
+from batchyard.model.recipe import Recipe
 from batchyard.model.role import expand
 from batchyard.model.schema import GIB, MIB, Source, shown_size
-from batchyard.model.site import Site, VendorImage
-from batchyard.model.system import SYSTEMS, System
+from batchyard.model.site import Site
+from batchyard.model.system import SYSTEMS
+from batchyard.model.view import TUNNEL_PORT
 from batchyard.project.files import Project
 
 HEAD_VOLUMES = {DATA_VOLUME: 20 * GIB, STATE_VOLUME: 10 * GIB}
@@ -20,35 +24,97 @@ LEAST_DISK = 2 * GIB
 
 def resolve(cluster: Cluster) -> Blueprint:
     project = Project(cluster.source.file)
-    site, site_source = project.site(cluster.site, cluster.source)
-    profiles = [_profile(pool, cluster, project, site, site_source) for pool in cluster.pools]
+    site = project.site(cluster.site, cluster.source)
+    sites = {cluster.site: site}
+    for pool in cluster.pools:
+        if pool.site and pool.site not in sites:
+            sites[pool.site] = project.site(pool.site, pool.source)
+    tunnels = any(other.tunnel for other in sites.values() if other is not site)
+    profiles = [_profile(pool, cluster, project, sites[pool.site or cluster.site], tunnels) for pool in cluster.pools]
     slots = {name: profile for profile in profiles for name in profile.pool.slots}
     head, batch_system = _head(slots)
     slots[head] = replace(slots[head], is_head=True, volumes=HEAD_VOLUMES | dict(slots[head].volumes))
 
-    if site.subnet and (room := layout.capacity(site.subnet)) < len(slots):
+    if slots[head].site is not site:
         raise InputError(
-            f"{site_source.at('subnet')}: the subnet {site.subnet} is too small: "
-            f"it has room for {room} nodes, and {cluster.name} may have {len(slots)}"
+            f'{slots[head].pool.source.at()}: {head} is the head, so it is at the cluster\'s site "{site.name}"'
         )
+    for each in sites.values():
+        _check_site(each, site, cluster, [profile for profile in profiles if profile.site is each])
     keys = project.admin_keys()
     if not keys and not site.embedded:
         raise InputError(
             "keys/ holds no administrator's key, so nobody could log in to the nodes.\n"
             "Put an SSH public key there as keys/NAME.pub. The last one cannot be removed."
         )
-    return Blueprint(cluster, project.folder, site, site_source, slots, head, batch_system, keys)
+    return Blueprint(cluster, project.folder, site, sites, slots, head, batch_system, keys)
 
 
-def _profile(pool: Pool, cluster: Cluster, project: Project, site: Site, site_source: Source) -> Profile:
+def _check_site(site: Site, home: Site, cluster: Cluster, profiles: list[Profile]) -> None:
+    if not profiles:
+        return
+    most, where = sum(profile.pool.count[1] for profile in profiles), profiles[0].pool.source.at()
+    if site.subnet and not site.borrows and (room := site.span(site.subnet).size) < most:
+        key, what = ("addresses", f"range {site.addresses}") if site.addresses else ("subnet", f"subnet {site.subnet}")
+        raise InputError(
+            f"{site.source.at(key)}: the {what} is too small: "
+            f"it has room for {room} nodes, and {cluster.name} may have {most}"
+        )
+    for pool in (profile.pool for profile in profiles if profile.pool.group and not site.places):
+        raise InputError(
+            f'{pool.source.at()}: "apart" needs hypervisors, and "{site.name}" is a site of {site.provider}'
+        )
+    if site is home:
+        return
+    if site.embedded != home.embedded:
+        raise InputError(f'{where}: the lab has no route out, so no cluster spans "{home.name}" and "{site.name}"')
+    if site.has_containers or home.has_containers:
+        raise InputError(f"{where}: containers share /home on one host, so a cluster of them has one site")
+    if not re.fullmatch("[a-z0-9-]{1,30}", site.name):
+        raise InputError(
+            f'{where}: "{site.name}" goes into machines\' names, so use lower-case letters, digits and hyphens'
+        )
+    if site.is_public:
+        raise InputError(
+            f'{site.source.at()}: only a head gets a public address, and that is at "{home.name}". '
+            'Name a "gateway", or set "public: false" if you have a route to this network.'
+        )
+    if site.tunnel and not (home.endpoint or home.is_public):
+        raise InputError(
+            f'{home.source.at()}: name the "endpoint" at which "{site.name}" reaches the head, '
+            f"on UDP port {TUNNEL_PORT}.\n"
+            f'Or, if the two subnets have a route between them, set "tunnel: false" in {site.source.at()}'
+        )
+
+
+def _profile(pool: Pool, cluster: Cluster, project: Project, site: Site, tunnels: bool) -> Profile:
     where = pool.source.at()
-    if pool.site not in (None, cluster.site):
-        raise InputError(f'{where}: pool {pool.name} names the site "{pool.site}", but a cluster runs on one site')
     for key, size, least in (("memory", pool.memory, LEAST_MEMORY), ("disk", pool.disk, LEAST_DISK)):
         if size < least:
             raise InputError(f"{where}: {key}: a node needs at least {shown_size(least)}, not {shown_size(size)}")
 
-    roles = expand(["base", *pool.roles], where, project.role)
+    layers = [(site.attributes, site.source), (cluster.attributes, cluster.source), (pool.attributes, pool.source)]
+    roles, recipes, deploys, settings = look_up_roles(
+        project, ["base", *["tunnel"] * tunnels, *pool.roles], where, layers
+    )
+    image, named_at = next(
+        (name, place)
+        for name, place in (
+            (pool.image, where),
+            (cluster.image, cluster.source.at()),
+            (site.image, site.source.at("image")),
+        )
+        if name is not None
+    )
+    own = site.image_named(image, named_at)
+    return Profile(pool, roles, recipes, deploys, settings, SYSTEMS[own.os if own else image], own, site, pool.volumes)
+
+
+def look_up_roles(
+    project: Project, names: Sequence[str], where: str, layers: Sequence[tuple[Mapping[str, Any], Source]]
+) -> tuple[tuple[str, ...], dict[str, Recipe], tuple[str, ...], Mapping[str, Any]]:
+    """With those that they include: the roles, their recipes and deploys, and the settings under these layers."""
+    roles = expand(names, where, project.role)
     recipes = {}
     for role, source in roles.values():
         for index, name in enumerate(role.recipes):
@@ -57,42 +123,10 @@ def _profile(pool: Pool, cluster: Cluster, project: Project, site: Site, site_so
             recipes[name] = project.recipes[name]
     if any(recipe.late for recipe in recipes.values()):
         recipes = dict(sorted(recipes.items(), key=lambda item: (bool(item[1].batch_worker), item[1].late)))
-    layers = [
-        *((role.attributes, source) for role, source in roles.values()),
-        (site.attributes, site_source),
-        (cluster.attributes, cluster.source),
-        (pool.attributes, pool.source),
-    ]
+    layers = [*((role.attributes, source) for role, source in roles.values()), *layers]
     settings = attributes.resolve(layers, project.schemas, (recipe.section for recipe in recipes.values()))
     deploys = tuple(dict.fromkeys(deploy for role, _ in roles.values() for deploy in role.deploys))
-
-    image, named_at = next(
-        (name, place)
-        for name, place in (
-            (pool.image, where),
-            (cluster.image, cluster.source.at()),
-            (site.image, site_source.at("image")),
-        )
-        if name is not None
-    )
-    return Profile(
-        pool, tuple(roles), recipes, deploys, settings, *_image(image, named_at, site, site_source), pool.volumes
-    )
-
-
-def _image(name: str, where: str, site: Site, site_source: Source) -> tuple[System, VendorImage | None]:
-    if vendor := site.images.get(name):
-        return SYSTEMS[vendor.os], vendor.model_copy(
-            update={"path": site_source.file.parent / vendor.path.expanduser()}
-        )
-    if name not in SYSTEMS:
-        raise InputError(f"{where}: {unknown('image', name, [*SYSTEMS, *site.images])}")
-    if not SYSTEMS[name].bakes:
-        raise InputError(
-            f'{where}: batchyard cannot make {name} itself. Name a vendor\'s qcow2 under "images" in the site file, '
-            f'with "os: {name}", and use that name.'
-        )
-    return SYSTEMS[name], None
+    return tuple(roles), recipes, deploys, settings
 
 
 def _head(slots: Mapping[str, Profile]) -> tuple[str, str | None]:

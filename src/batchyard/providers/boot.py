@@ -1,9 +1,13 @@
 """Waits for a machine to answer, and explains by its console when it does not."""
 
 import re
+from typing import Any
 
 from batchyard.model.errors import BatchyardError, last_lines
 from batchyard.providers.protocol import Provider
+from batchyard.providers.stored import Tags
+from batchyard.ssh import first_contact
+from batchyard.ssh.keys import is_lasting
 from batchyard.ssh.link import Link, RefusedError, UnreachableError
 from batchyard.tasks import polls
 
@@ -21,7 +25,7 @@ def has_panicked(console: str) -> bool:
     return "Kernel panic" in last_lines(console, 3)
 
 
-def await_ssh(link: Link, provider: Provider, node: str, seconds: float, *, early_sshd: bool = False) -> None:
+def await_ssh(link: Link, provider: Provider[Any], node: str, seconds: float, *, early_sshd: bool = False) -> None:
     """With `early_sshd`, a wrong key is tried again: cloud-init may not have put ours in place yet."""
     looked, why, at_start = 0.0, "", provider.console(node)
     for waited in polls(seconds, 0.1):
@@ -45,3 +49,20 @@ def await_ssh(link: Link, provider: Provider, node: str, seconds: float, *, earl
     end = last_lines(plain_console(provider.console(node)), 10)
     ending = f"Its console ends:\n{end}\nSee all of it: batchyard console {node}" if end else "Its console is empty."
     raise BatchyardError(f"{link.name} {why}. {ending}")
+
+
+def await_boot(link: Link, provider: Provider[Any], tags: Tags, *, own_system: bool, is_new: bool) -> Tags:
+    """Until it can be configured. Gives its tags, with the host key that it has from now on."""
+    seconds, is_provisional = provider.site.boot_timeout, not is_lasting(tags.host_key)
+    await_ssh(link, provider, tags.node, seconds, early_sshd=own_system and (is_new or is_provisional))
+    if own_system and not provider.site.borrows:
+        link.run("cloud-init status --wait", seconds=seconds)
+    if is_provisional:
+        tags = tags.model_copy(update={"host_key": first_contact.lasting_key(link)})
+        # sshd takes a moment to come back with the new key.
+        again = Link(link.name, tags.address, tags.host_key, provider.gateway, provider.means.login.signer)
+        await_ssh(again, provider, tags.node, 30, early_sshd=True)
+        provider.retag(tags)
+        first_contact.retire_provisional_key(again)
+        again.close()
+    return tags

@@ -9,36 +9,34 @@ from batchyard.folders import store
 from batchyard.model import layout
 from batchyard.model.cluster import DATA_VOLUME
 from batchyard.model.errors import InputError
+from batchyard.model.sites.hypervisors import ContainerSite
 from batchyard.model.view import CONTAINER_HOMES
 from batchyard.progress import Progress
-from batchyard.providers.lab.client import LAB_MASKS, Lab, free_lab_subnet
+from batchyard.providers.lab.client import LAB_MASKS, free_lab_subnet
 from batchyard.providers.lab.locks import LockFile
-from batchyard.providers.protocol import Image, LockStore, Machine, MachineState, Observation, Shape, foreign
+from batchyard.providers.protocol import Image, Machine, MachineState, Means, Observation, Provider, Shape, foreign
 from batchyard.providers.seed import Seed
 from batchyard.providers.stored import Record, Tags
-from batchyard.ssh.gateway import Gateway
 from batchyard.tasks import each
 
 _INOTIFY_EACH = 4
 _INOTIFY_LIMIT = Path("/proc/sys/fs/inotify/max_user_instances")
 
 
-class Containers:
+class Containers(Provider[ContainerSite]):
     """A cluster whose name starts with an underscore bakes an image, and the lab keeps it only while it is held."""
 
-    needs_disk = False
-
-    def __init__(self, cluster: str, lab: Lab) -> None:
-        self._cluster = cluster
-        self._lab = lab
+    def __init__(self, cluster: str, site: ContainerSite, means: Means) -> None:
+        super().__init__(cluster, site, means)
+        self._lab = lab = means.lab
         self._folder = lab.folder / "containers" / cluster
         self._bridge = ("bake" if cluster.startswith("_") else "by") + hashlib.sha256(cluster.encode()).hexdigest()[:10]
-        self.gateway: Gateway = lab
-        self.locks: LockStore = LockFile(lab.folder / "locks" / f"{cluster}@containers")
+        self.gateway = lab
+        self.locks = LockFile(lab.folder / "locks" / f"{cluster}@containers")
 
     def _inside(self, *parts: str) -> str:
         """A path as the supervisor's scripts take it: relative to the lab's folder."""
-        return "/".join(("containers", self._cluster, *parts))
+        return "/".join(("containers", self.cluster, *parts))
 
     def _record(self, folder: Path | None = None) -> Record | None:
         file = (folder or self._folder) / "record.json"
@@ -168,12 +166,3 @@ class Containers:
     def export(self, node: str, archive: Path, paths: Sequence[str]) -> None:
         """Stop the container, and pack all that it changed under these paths as a layer."""
         self._lab.run("export", self._inside("machines", node), archive, archive.parent.name, *paths)
-
-    def unused_images(self) -> set[str]:
-        return set()  # the lab drops its unpacked layers when it stops
-
-    def delete_images(self, keys: Collection[str]) -> None:
-        pass
-
-    def close(self) -> None:
-        pass

@@ -5,6 +5,7 @@ import shutil
 import sysconfig
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
+from functools import partial
 from importlib import invalidate_caches
 from importlib.util import find_spec
 from pathlib import Path
@@ -17,8 +18,12 @@ PURPOSES = {
     "libvirt": "libvirt sites",
     "lab": "VMs in the lab",
     "backup": "backup and restore",
+    "ec2": "EC2 sites",
+    "openstack": "OpenStack sites",
+    "opennebula": "OpenNebula sites",
     "tests": "batchyard's own tests",
 }
+ON_REQUEST = {"ec2", "openstack", "opennebula", "tests"}
 
 
 @dataclass(frozen=True)
@@ -35,9 +40,9 @@ def _program(name: str, package: str, *purposes: str) -> Need:
     return Need(name, purposes, lambda: shutil.which(name, path=path), (package,))
 
 
-def _has_libvirt_python() -> object:
+def _has_module(name: str) -> object:
     invalidate_caches()
-    return find_spec("libvirt")
+    return find_spec(name)
 
 
 def _python_headers() -> tuple[str, ...]:
@@ -66,10 +71,13 @@ NEEDS = (
     Need(
         "libvirt-python",
         ("libvirt", "lab"),
-        _has_libvirt_python,
+        partial(_has_module, "libvirt"),
         ("libvirt-dev", "pkg-config", "gcc", "libc6-dev", *_python_headers()),
         pip="libvirt-python>=9",
     ),
+    Need("boto3", ("ec2",), partial(_has_module, "boto3"), pip="boto3>=1.40"),
+    Need("openstacksdk", ("openstack",), partial(_has_module, "openstack"), pip="openstacksdk>=4"),
+    Need("pyone", ("opennebula",), partial(_has_module, "pyone"), pip="pyone>=6"),
     _program("rclone", "rclone", "backup"),
     _program("shellcheck", "shellcheck", "tests"),
     _program("git", "git", "tests"),

@@ -4,7 +4,7 @@ import io
 import json
 import time
 import uuid
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from batchyard.archive import archive
@@ -19,16 +19,12 @@ class Seed:
     record: Record
     shape: Shape
     admin_keys: Sequence[str]
-    routed: bool = False
+    router: str | None = None
     host_key: KeyPair = field(default_factory=KeyPair.generate)
 
     @property
     def _interface(self) -> str:
         return f"{self.shape.address}/{self.record.subnet.prefixlen}"
-
-    @property
-    def _router(self) -> str:
-        return str(layout.router(self.record.subnet)) if self.routed else ""
 
     def tags(self, image: Image) -> Tags:
         return Tags(
@@ -49,7 +45,7 @@ class Seed:
 
     def archive(self) -> bytes:
         """For a baked image, which unpacks it at its first boot. The host key is last: it marks the job as done."""
-        network = f"{layout.mac_address(self.shape.address)} {self._interface} {self._router}\n"
+        network = f"{layout.mac_address(self.shape.address)} {self._interface} {self.router or ''}\n"
         members = [
             ("etc/hostname", f"{self.shape.node}\n", 0o644),
             ("etc/hosts", f"127.0.0.1 localhost\n{self.shape.address} {self.shape.node}\n", 0o644),
@@ -60,8 +56,28 @@ class Seed:
         ]
         return archive((name, text.encode(), mode) for name, text, mode in members)
 
+    def user_data(self, files: Mapping[str, str] | None = None) -> str:
+        """For cloud-init. JSON is YAML."""
+        kind, keys = self.host_key.kind, "".join(f"{key}\n" for key in self.admin_keys)
+        # sshd reads this file in place of root's own once the base role has configured it.
+        files = {"/etc/ssh/authorized_keys/root": keys, **(files or {})}
+        settings = {
+            "users": [],
+            "hostname": self.shape.node,
+            "disable_root": False,
+            "ssh_authorized_keys": list(self.admin_keys),
+            "ssh_pwauth": False,
+            "ssh_keys": {f"{kind}_private": self.host_key.private, f"{kind}_public": self.host_key.public},
+            "ssh_genkeytypes": [],
+            "manage_etc_hosts": False,
+            "package_update": False,
+            "apt": {"preserve_sources_list": True},
+            "write_files": [{"path": path, "content": text} for path, text in files.items()],
+        }
+        return "#cloud-config\n" + json.dumps(settings, ensure_ascii=False)
+
     def nocloud(self) -> bytes:
-        """For a vendor's image: an ISO for cloud-init's NoCloud source. JSON is YAML."""
+        """For a vendor's image: an ISO for cloud-init's NoCloud source."""
         import pycdlib
 
         interface: dict[str, object] = {
@@ -69,25 +85,11 @@ class Seed:
             "set-name": "eth0",
             "addresses": [self._interface],
         }
-        if self.routed:
-            interface["routes"] = [{"to": "0.0.0.0/0", "via": self._router}]
-        keys = "".join(f"{key}\n" for key in self.admin_keys)
-        user_data = {
-            "users": [],
-            "disable_root": False,
-            "ssh_authorized_keys": list(self.admin_keys),
-            "ssh_pwauth": False,
-            "ssh_keys": {"ed25519_private": self.host_key.private, "ed25519_public": self.host_key.public},
-            "ssh_genkeytypes": [],
-            "manage_etc_hosts": False,
-            "package_update": False,
-            "apt": {"preserve_sources_list": True},
-            # sshd reads this file in place of root's own once the base role has configured it.
-            "write_files": [{"path": "/etc/ssh/authorized_keys/root", "content": keys}],
-        }
+        if self.router:
+            interface["routes"] = [{"to": "0.0.0.0/0", "via": self.router}]
         members = {
             "meta-data": json.dumps({"instance-id": str(uuid.uuid4()), "local-hostname": self.shape.node}),
-            "user-data": "#cloud-config\n" + json.dumps(user_data, ensure_ascii=False),
+            "user-data": self.user_data(),
             "network-config": json.dumps({"version": 2, "ethernets": {"eth0": interface}}),
         }
         iso = pycdlib.PyCdlib()

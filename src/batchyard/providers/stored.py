@@ -42,6 +42,7 @@ class Baked(Part):
     disk: str = ""  # the file's name, for VMs
     edition: str = ""  # tells apart bakes of the same recipes
     at: float = 0  # when its packages were fetched
+    origin: str = ""  # a cloud's id for it
 
 
 class PoolImages(Part):
@@ -88,6 +89,18 @@ class Tags(Stored):
     system: str = ""
     made: float = 0
     baked: float = 0
+    life: int = 0  # see `Placement.lives`
+
+
+class Placement(Part):
+    """Where the nodes of a site of hypervisors are."""
+
+    hosts: dict[str, str] = {}  # of each node that has a machine or volumes
+    moving: dict[str, str] = {}  # the other host that may hold a copy, from the start of a migration to its tidying
+    fenced: tuple[str, ...] = ()  # hosts that an operator has declared to be off
+    closed: tuple[str, ...] = ()  # and those that were evacuated
+    lives: dict[str, int] = {}  # a node's files get new names at each fencing, which its old copy does not know
+    cpu: str = ""  # the model that all hosts share, as libvirt's XML
 
 
 class Record(Stored):
@@ -97,11 +110,20 @@ class Record(Stored):
     disks: tuple[str, ...] = ()  # the provider's names for what goes with a machine
     volumes: tuple[str, ...] = ()  # and for what outlives it
     sizes: dict[str, int] = {}  # of the volumes, as `node.name`
+    used: tuple[str, ...] = ()  # those of them that a cloud's machine has been let to use
     members: tuple[str, ...] = ()  # so that one whose machine is lost stays one
     leaving: tuple[str, ...] = ()  # that an elastic pool has given up, until they are destroyed
     drained: dict[str, str] = {}  # by an administrator, with the reason
     images: dict[str, PoolImages] = {}
     revision: Revision | None = None
+    away: dict[str, str] = {}  # the site of each node that is not at the head's
+    subnets: dict[str, IPv4Network] = {}  # of those sites
+    endpoint: str | None = None  # the head's public address
+    neighbours: tuple[IPv4Network, ...] = ()  # of the cluster's other sites, where no tunnel leads there
+    placement: Placement = Placement()
+    borrowed: dict[str, Tags] = {}  # existing machines have no place for tags
+    generation: int = 0  # each hypervisor has a copy of the record, and the highest counts
+    here: str = ""  # the name of the one that has this copy. Its `disks` and `volumes` are those of that host.
 
     @property
     def image_keys(self) -> set[str]:

@@ -22,11 +22,13 @@ def host(node: NodeView, settings: Settings) -> Yields:
     node.cluster.wait_for(head, "names.server")
     yield File("/etc/hostname", f"{node.name}\n")
     yield Template("/etc/hosts", "names/hosts.j2", name=node.name, address=node.address, head=head)
-    if node.os.family == "el":
+    if node.has_own_system and node.os.family == "debian":
+        yield File("/etc/dhcp/dhclient-enter-hooks.d/batchyard", "make_resolv_conf() { :; }\n", phase="install")
+    if node.has_own_system:
         quiet = File(
             "/etc/NetworkManager/conf.d/batchyard.conf", "[main]\ndns=none\nrc-manager=unmanaged\n", phase="install"
         )
-        run = "systemctl try-reload-or-restart NetworkManager"
+        run = "! systemctl -q is-active NetworkManager || systemctl reload NetworkManager"
         yield from (quiet, Command("leave resolv.conf to batchyard", run=run, on_change=[quiet], phase="install"))
     yield Template("/etc/resolv.conf", "names/resolv.conf.j2", head=head)
     yield Command(
@@ -41,7 +43,7 @@ def host(node: NodeView, settings: Settings) -> Yields:
 def server(node: NodeView, settings: Settings) -> Yields:
     if not node.is_head:
         return
-    forwarders = settings.forwarders or ([node.cluster.router] if node.cluster.router else [])
+    forwarders = settings.forwarders or ([node.cluster.resolver] if node.cluster.resolver else [])
     unit = Template("/etc/systemd/system/dnsmasq.service", "names/dnsmasq.service.j2", phase="install")
     config = Template(
         "/etc/batchyard/dnsmasq.conf", "names/dnsmasq.conf.j2", address=node.address, forwarders=forwarders

@@ -46,7 +46,7 @@ def squid(node: NodeView, settings: Settings) -> Yields:
         "squid/squid.conf.j2",
         validate='squid -k parse -f "$1"',
         port=PORT,
-        subnet=node.cluster.subnet,
+        subnets=list(node.cluster.subnets.values()),
         destinations=settings.destinations,
         megabytes=settings.size // MIB,
     )

@@ -23,7 +23,7 @@ def time(node: NodeView, settings: Settings) -> Yields:
         node.os.pick(debian="/etc/chrony/chrony.conf", el="/etc/chrony.conf"),
         "time/chrony.conf.j2",
         servers=settings.servers if node.is_head else [node.cluster.head.address],
-        serves=node.cluster.subnet if node.is_head else None,
+        serves=list(node.cluster.subnets.values()) if node.is_head else [],
     )
     yield config
     yield Service(debian="chrony", el="chronyd", restart_on=[config])

@@ -27,7 +27,7 @@ def volumes(node: NodeView, settings: Attributes) -> Yields:
     yield Service("batchyard-volumes", restart_on=[unit], phase="install")
     yield Command("mount the volumes", run=SCRIPT, unless=f"set -- check; . {SCRIPT}", phase="install")
     yield Template(_GROW, "volumes/grow.sh.j2", mode=0o755, phase="install")
-    if not node.is_container:
+    if not (node.is_container or node.site.borrows):
         disks = {"/": node.disk} | {f"/srv/{name}": size for name, size in node.volumes.items()}
         yield (sizes := File("/etc/batchyard/disk-sizes", "".join(f"{at} {size}\n" for at, size in disks.items())))
         yield Command("fill the disks", run=f"exec {_GROW}", on_change=[sizes])

@@ -8,6 +8,7 @@ from functools import cached_property
 from pathlib import Path
 
 import paramiko
+from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat, PublicFormat
 
@@ -20,15 +21,25 @@ class KeyPair:
     private: str = field(repr=False)
 
     @classmethod
-    def generate(cls) -> "KeyPair":
-        key = Ed25519PrivateKey.generate()
+    def generate(cls, *, provisional: bool = False) -> "KeyPair":
+        """A provisional host key is of another type, so that sshd can show it beside the machine's lasting one."""
+        key = ec.generate_private_key(ec.SECP256R1()) if provisional else Ed25519PrivateKey.generate()
         return cls(
             key.public_key().public_bytes(Encoding.OpenSSH, PublicFormat.OpenSSH).decode(),
             key.private_bytes(Encoding.PEM, PrivateFormat.OpenSSH, NoEncryption()).decode(),
         )
 
+    @property
+    def kind(self) -> str:
+        return "ed25519" if is_lasting(self.public) else "ecdsa"
+
     def signer(self) -> paramiko.PKey:
         return paramiko.Ed25519Key.from_private_key(io.StringIO(self.private))
+
+
+def is_lasting(host_key: str) -> bool:
+    """Whether it is of the one type that a configured node shows."""
+    return host_key.startswith("ssh-ed25519 ")
 
 
 def public_line(key: paramiko.PKey) -> str:

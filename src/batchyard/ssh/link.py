@@ -1,4 +1,4 @@
-"""One SSH connection to one node, as root, with its host key known beforehand."""
+"""One SSH connection to one node, with its host key known beforehand."""
 
 import io
 import logging
@@ -31,6 +31,10 @@ class RefusedError(BatchyardError):
     """The node answered, but a key was wrong: its own or ours."""
 
 
+class OtherHostKeyError(RefusedError):
+    pass
+
+
 @dataclass(frozen=True)
 class Reply:
     status: int
@@ -49,8 +53,17 @@ def line(*words: object) -> str:
 
 class Link:
     def __init__(
-        self, name: str, address: str, host_key: str, gateway: Gateway, signer: Callable[[], paramiko.PKey]
+        self,
+        name: str,
+        address: str,
+        host_key: str,
+        gateway: Gateway,
+        signer: Callable[[], paramiko.PKey | str],
+        user: str = "root",
+        port: int = 22,
     ) -> None:
+        """`signer` gives a private key, or else a password."""
+        self._user, self._port = user, port
         self.name = name
         self._address = address
         self._host_key = host_key
@@ -72,17 +85,26 @@ class Link:
         assert transport
         return transport
 
+    def channel_to(self, address: str, port: int, timeout: float | None = None) -> paramiko.Channel:
+        """A connection that the node makes for us."""
+        try:
+            return self.transport().open_channel("direct-tcpip", (address, port), ("127.0.0.1", 0), timeout=timeout)
+        except (EOFError, paramiko.SSHException):
+            raise UnreachableError(f"{self.name} gets no answer on port {port} of {address}") from None
+
     def _connect(self, patience: float) -> paramiko.SSHClient:
         known = HostKeyEntry.from_line(f"node {self._host_key}")
         assert known
         client = paramiko.SSHClient()  # it rejects any key but this one
         client.get_host_keys().add(self._address, known.key.get_name(), known.key)
         try:
+            stream, proof = self._gateway.connect(self._address, self._port, patience), self._signer()
             client.connect(
                 self._address,
-                username="root",
-                sock=self._gateway.connect(self._address, 22, patience),
-                pkey=self._signer(),
+                username=self._user,
+                sock=stream,
+                pkey=None if isinstance(proof, str) else proof,
+                password=proof if isinstance(proof, str) else None,
                 allow_agent=False,
                 look_for_keys=False,
                 timeout=HANDSHAKE_SECONDS,
@@ -91,11 +113,12 @@ class Link:
         except (OSError, EOFError, paramiko.SSHException) as error:
             client.close()
             if isinstance(error, paramiko.BadHostKeyException):
-                raise RefusedError(
-                    f"{self.name} shows another SSH host key than the one it was made with, so nothing was sent to it"
+                raise OtherHostKeyError(
+                    f"{self.name} shows another SSH host key than the one it is known by, so nothing was sent to it"
                 ) from None
             if isinstance(error, paramiko.AuthenticationException) and "timeout" not in str(error):
-                raise RefusedError(f"{self.name} does not accept your SSH key") from None
+                offered = f"the password for {self._user}" if isinstance(proof, str) else "your SSH key"
+                raise RefusedError(f"{self.name} does not accept {offered}") from None
             raise UnreachableError(f"{self.name} gives no SSH answer at {self._address}: {error}") from None
         return client
 

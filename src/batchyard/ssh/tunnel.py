@@ -30,10 +30,7 @@ class Tunnel:
         self._listener.close()
 
     def _channel(self) -> paramiko.Channel:
-        try:
-            return self._link.transport().open_channel("direct-tcpip", self._remote, ("127.0.0.1", 0))
-        except paramiko.SSHException:
-            raise BatchyardError(f"nothing answers on port {self._remote[1]} of {self._link.name}") from None
+        return self._link.channel_to(*self._remote)
 
     def _carry(self, stream: socket.socket) -> None:
         with stream, suppress(BatchyardError), self._channel() as channel:

@@ -38,7 +38,9 @@ def look(live: LiveCluster) -> World:
         if (ledger := ledgers.read(live.link(live.head))) is None:
             raise BatchyardError(f"{live.head} has no state volume at {STATE}")
         unproven = set(proof.unproven(live, members, ledger))
-        untidy = bool(proof.departed(live, now.workers, ledger) or live.record.addresses.keys() - {*members, *machines})
+        untidy = live.observation.untidy or bool(
+            proof.departed(live, now.workers, ledger) or live.record.addresses.keys() - {*members, *surplus}
+        )
 
     def facts(node: str) -> NodeFacts:
         profile = slots.get(node) or profiles[pool_of(node)]

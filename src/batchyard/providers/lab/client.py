@@ -18,6 +18,7 @@ from batchyard.model.errors import BatchyardError, InputError, last_lines
 from batchyard.progress import Progress
 from batchyard.providers import needs
 from batchyard.providers.lab import dial
+from batchyard.ssh.gateway import Gateway
 from batchyard.tasks import Once, each, file_lock
 
 # Units that a lab's node does without, to boot in half the time.
@@ -42,7 +43,7 @@ def free_lab_subnet(span: str, taken: Collection[IPv4Network]) -> IPv4Network:
     raise InputError(f"the lab has no free subnet in {span}; delete a cluster with `down --delete-data`")
 
 
-class Lab:
+class Lab(Gateway):
     """One lab per BATCHYARD_HOME. Making this object starts nothing."""
 
     def __init__(self) -> None:
@@ -145,6 +146,6 @@ class Lab:
     def connect(self, address: str, port: int, timeout: float) -> socket.socket:
         return dial.dial(self._control, address, port, timeout)
 
-    def ssh_options(self) -> list[str]:
+    def ssh_options(self, address: str) -> list[str]:
         command = shlex.join([sys.executable, "-I", "-S", dial.__file__, self._control]).replace("%", "%%")
         return [f"ProxyCommand {command} %h %p", "ProxyUseFdpass yes"]

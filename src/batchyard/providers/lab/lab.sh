@@ -45,7 +45,9 @@ do_enter() {
 
 # A stopped lab is read from its folder, by the user.
 do_share() {
-    [ ! -d /run/lab/libvirt/etc ] || chown -hR "$OWNER" /run/lab/libvirt/etc
+    for folder in /run/lab/libvirt/etc /run/lab/hypervisors/*/libvirt/etc; do
+        [ ! -d "$folder" ] || chown -hR "$OWNER" "$folder"
+    done
 }
 
 # With no client left, any container that bakes an image is a killed run's.
@@ -61,25 +63,67 @@ do_leave() {
     if [ -d "$LAB" ]; then
         rm -rf /run/lab/containers/_* /run/lab/scratch
         ls /run/lab/containers/*/machines/*/layers >/dev/null 2>&1 || rm -rf /run/lab/layers
-        [ ! -d /run/lab/libvirt ] || chown -hR "$OWNER" /run/lab/libvirt
+        for folder in /run/lab/libvirt /run/lab/hypervisors; do
+            [ ! -d $folder ] || chown -hR "$OWNER" $folder
+        done
     fi
     umount -l "$SOCKETS"
     nsenter --mount="$HOST_MNT" rm -rf "$SOCKETS"
 }
 
-do_libvirtd() {
-    cd /run/lab/libvirt
+join_cgroup() {
+    kill_cgroup "$1"
+    for root in $(cgroup_roots); do
+        mkdir -p "$root/$1"
+        echo $$ >"$root/$1/cgroup.procs"
+    done
+}
+
+# One of several, in namespaces of its own, with a bridge that is cabled to the lab's.
+do_hypervisor() { # number bridge
+    join_cgroup "hypervisors/hv$1"
+    [ ! -d "/sys/class/net/hv$1" ] || ip link delete "hv$1" || :
+    exec unshare --net --mount --uts sh /run/lab.sh inside_hypervisor "$@"
+}
+
+do_inside_hypervisor() {
+    name=hv$1
+    echo "$name" >/proc/sys/kernel/hostname
+    ip link add uplink type veth peer name "$name" netns 1
+    nsenter --net=/proc/1/ns/net ip link set "$name" master "$2" up
+    mount -t sysfs sysfs /sys
+    # A fixed address, or the bridge would take that of each guest's port in turn.
+    ip -batch - <<END
+link set lo up
+link add br0 address $(printf 02:fe:00:00:01:%02x "$1") type bridge
+link set uplink master br0 up
+address add 192.168.255.$1/24 dev br0
+link set br0 up
+END
+    rm -rf "/run/hypervisors/$name"
+    mkdir -p "/run/hypervisors/$name" /run/libvirt "$SOCKETS/$name"
+    mount --bind "/run/hypervisors/$name" /run/libvirt
+    # The lab may have a libvirtd of its own, whose mounts this namespace has copied.
+    for folder in /etc/libvirt /var/lib/libvirt /var/log/libvirt /var/cache/libvirt /etc/passwd /etc/group /dev/kvm; do
+        ! grep -q " $folder " /proc/self/mounts || umount "$folder"
+    done
+    do_libvirtd "/run/lab/hypervisors/$name/libvirt" "$SOCKETS/$name" "$1"
+}
+
+do_libvirtd() { # [folder socket-folder number]
+    cd "${1-/run/lab/libvirt}"
     if ! mountpoint -q /etc/libvirt; then
+        own=$(mktemp -d /run/libvirtd.XXXXXX)
         # libvirtd insists on these two accounts, though QEMU runs as the lab's owner.
-        { cat /etc/passwd && echo libvirt-qemu:x:64055:64055::/:/bin/false; } >/run/passwd
-        { cat /etc/group && echo libvirt-qemu:x:64055:; } >/run/group
-        mount --bind /run/passwd /etc/passwd
-        mount --bind /run/group /etc/group
+        { cat /etc/passwd && echo libvirt-qemu:x:64055:64055::/:/bin/false; } >"$own/passwd"
+        { cat /etc/group && echo libvirt-qemu:x:64055:; } >"$own/group"
+        mount --bind "$own/passwd" /etc/passwd
+        mount --bind "$own/group" /etc/group
         # libvirtd probes QEMU again at every call, for seconds, if its probe can open /dev/kvm and the owner cannot.
         if [ -c /dev/kvm ]; then
-            cp -a /dev/kvm /run/kvm
-            chown "$OWNER" /run/kvm
-            mount --bind /run/kvm /dev/kvm
+            cp -a /dev/kvm "$own/kvm"
+            chown "$OWNER" "$own/kvm"
+            mount --bind "$own/kvm" /dev/kvm
         fi
         for part in lib:/var/lib log:/var/log cache:/var/cache etc:/etc; do
             mkdir -p "${part%:*}" "${part#*:}/libvirt"
@@ -88,7 +132,8 @@ do_libvirtd() {
     fi
     mkdir -p lib/dnsmasq # libvirtd writes here even for a network with no dnsmasq
     cat >etc/libvirtd.conf <<END
-unix_sock_dir = "$SOCKETS"
+unix_sock_dir = "${2-$SOCKETS}"
+host_uuid = "ba7c4ba7-0000-4000-8000-$(printf %012d "${3-0}")"
 unix_sock_rw_perms = "0777"
 auth_unix_ro = "none"
 auth_unix_rw = "none"
@@ -103,18 +148,20 @@ cgroup_controllers = []
 namespaces = []
 max_core = 0
 END
+    [ ! -d pki ] || echo "migrate_tls_x509_cert_dir = \"$PWD/pki\"" >>etc/qemu.conf
     # Only the drivers that the lab needs: the others would probe the host's devices.
     mkdir -p /run/drivers
     for driver in qemu network storage secret; do
-        ln -sf /usr/lib*/libvirt/connection-driver/libvirt_driver_$driver.so /run/drivers/ 2>/dev/null
-        [ -e /run/drivers/libvirt_driver_$driver.so ] ||
-            ln -sf /usr/lib/*/libvirt/connection-driver/libvirt_driver_$driver.so /run/drivers/
+        for folder in /usr/lib*/libvirt /usr/lib/*/libvirt; do
+            [ ! -d "$folder/connection-driver" ] || ln -sf "$folder/connection-driver/libvirt_driver_$driver.so" /run/drivers/
+        done
     done
-    LIBVIRT_DRIVER_DIR=/run/drivers exec libvirtd
+    mkdir -p /run/libvirt
+    LIBVIRT_DRIVER_DIR=/run/drivers exec libvirtd --pid-file /run/libvirt/libvirtd.pid
 }
 
-do_yield() { # domain
-    read -r pid <"/run/libvirt/qemu/$1.pid" || :
+do_yield() { # run-folder domain
+    read -r pid <"$1/qemu/$2.pid" || :
     cd "/proc/$pid/task"
     renice -n 5 -p [0-9]* || :
     [ ! -e ../autogroup ] || echo 5 >../autogroup || :
@@ -152,11 +199,7 @@ do_container() { # machine bridge kernel-arguments bind...
     machine=$1 bridge=$2 arguments=$3
     shift 3
     cd /run/lab
-    kill_cgroup "$machine"
-    for root in $(cgroup_roots); do
-        mkdir -p "$root/$machine"
-        echo $$ >"$root/$machine/cgroup.procs"
-    done
+    join_cgroup "$machine"
     mkdir -p "$machine/upper" "$machine/work" "$machine/root"
     if [ -e "$machine/seed.tar" ]; then
         tar -xmf "$machine/seed.tar" -C "$machine/upper"

@@ -21,6 +21,7 @@ from typing import Any
 
 NAMESPACES = 0x40000000 | 0x00020000 | 0x04000000 | 0x08000000 | 0x20000000  # net, mount, UTS, IPC, PID
 REBOOTED = 133  # how systemd-nspawn exits when its container asks for a reboot
+FOLDERS, RUN_FOLDERS = ("libvirt", "hypervisors/*/libvirt"), ("libvirt", "hypervisors/*")  # of each libvirtd
 SCRIPT = Path(__file__).with_name("lab.sh").read_text()
 
 
@@ -120,8 +121,8 @@ class Supervisor:
         """Any of ours, or anybody's VM that runs."""
         return (
             any(self._folder.glob("containers/[!_]*/machines/*/tags.json"))
-            or any(file.name != "driver.pid" for file in Path("/run/libvirt/qemu").glob("*.pid"))
-            or any(map(_is_our_machine, self._folder.glob("libvirt/etc/qemu/*.xml")))
+            or any(file.name != "driver.pid" for at in RUN_FOLDERS for file in Path("/run").glob(f"{at}/qemu/*.pid"))
+            or any(_is_our_machine(file) for at in FOLDERS for file in self._folder.glob(f"{at}/etc/qemu/*.xml"))
         )
 
     def _decide(self) -> bool:
@@ -182,6 +183,7 @@ def main() -> None:
     supervisor = Supervisor(folder, environment)
     if (entered := supervisor.run(["enter"]))["status"]:
         sys.exit(entered["output"])
+    Path("/run/lab.sh").write_text(SCRIPT)
     listener = socket.socket(socket.AF_UNIX)
     (sockets / "control").unlink(missing_ok=True)
     listener.bind(str(sockets / "control"))

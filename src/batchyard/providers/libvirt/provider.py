@@ -1,368 +1,464 @@
 """The libvirt provider. A domain is ours by its tags; a volume or network, because the cluster's record names it."""
 
-import io
-from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
-from ipaddress import IPv4Network
-from pathlib import Path
-from typing import Any
-from urllib.parse import urlsplit
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, TypeVar
 
-import libvirt
-import platformdirs
-
-from batchyard.model.errors import InputError, listed, unknown
+from batchyard.model.errors import BatchyardError, InputError, listed, unknown
+from batchyard.model.layout import pool_of
 from batchyard.model.schema import shown_size
-from batchyard.model.site import Site
+from batchyard.model.sites.hypervisors import HypervisorSite, LibvirtSite
 from batchyard.progress import Progress
-from batchyard.providers.libvirt import xml
-from batchyard.providers.libvirt.connection import Connection, remote
-from batchyard.providers.libvirt.locks import LockDomain
-from batchyard.providers.libvirt.storage import Storage, found, set_note
-from batchyard.providers.protocol import Image, LockStore, Machine, MachineState, Observation, Shape, foreign
+from batchyard.providers.libvirt import images, xml
+from batchyard.providers.libvirt.connection import Connection
+from batchyard.providers.libvirt.hosts import Hosts
+from batchyard.providers.libvirt.hypervisor import Hypervisor
+from batchyard.providers.libvirt.locks import EveryHost
+from batchyard.providers.libvirt.migration import Migration
+from batchyard.providers.libvirt.names import Names
+from batchyard.providers.libvirt.records import Records
+from batchyard.providers.libvirt.room import rooms
+from batchyard.providers.libvirt.survey import Survey, survey
+from batchyard.providers.placement import Room, place
+from batchyard.providers.protocol import (
+    Entry,
+    Image,
+    Machine,
+    MachineState,
+    Means,
+    Migrating,
+    Observation,
+    Shape,
+    SiteUnreachableError,
+    foreign,
+)
 from batchyard.providers.seed import Seed
 from batchyard.providers.stored import Record, Tags
-from batchyard.ssh.gateway import Bastion, Direct, Gateway
-from batchyard.tasks import Semaphore, each
+from batchyard.ssh.gateway import Bastion
+from batchyard.tasks import each
 
-_IMAGE = "batchyard-image."
-_MACHINE_FILES = ("root.qcow2", "seed", "console")
-
-
-@dataclass(frozen=True)
-class Domain:
-    definition: xml.Definition
-    running: bool
+H = TypeVar("H", bound=HypervisorSite)
 
 
-class Libvirt:
+class Hypervisors(Migrating[H]):
+    """All but the way to the hosts, and their network."""
+
     needs_disk = True
+    _plug: tuple[str, str] | None = None  # with none, the cluster has a libvirt network of its own
+    _shares_network = False
+    _tls = True
 
-    def __init__(self, cluster: str, site: Site, uri: str, gateway: Gateway, host: str) -> None:
-        self.gateway = gateway
-        self._cluster = cluster
-        self._site = site
-        self._host = host
-        self._name = f"batchyard.{cluster}"  # of the record's domain and of the network
-        self._connection = Connection(uri, host)
-        self.locks: LockStore = LockDomain(self._connection, f"{self._name}.lock")
-        self._imported: set[Image] = set()
-        self._pool_turn = Semaphore()  # a pool cannot be refreshed while a volume is being made
+    def __init__(self, cluster: str, site: H, means: Means, hosts: Hosts, repository: str | None = None) -> None:
+        super().__init__(cluster, site, means)
+        self.hosts, self.locks, self._names = hosts, EveryHost(hosts), Names(cluster)
+        self._records = Records(hosts, shared=site.shared_storage)
+        self._carrier = images.Carrier(hosts, repository, means.progress)
+        self._repository = repository
+        self._seen: Survey | None = None
+        if site.shared_storage:
+            for host in hosts.all.values():
+                host.pool_turn = next(iter(hosts.all.values())).pool_turn
 
-    @classmethod
-    def at(cls, cluster: str, site: Site) -> "Libvirt":
-        uri = urlsplit(site.uri or "")
-        through = site.gateway or (f"ssh://{uri.netloc}" if uri.scheme.endswith(("ssh", "ssh2")) else None)
-        gateway = Bastion(through, platformdirs.user_cache_path("batchyard") / "ssh") if through else Direct()
-        return cls(cluster, site, site.uri or "", gateway, uri.hostname or "localhost")
+    def _survey(self) -> Survey:
+        found = survey(self._names, self.hosts.ask(lambda host: host.domains()), self.hosts.all)
+        if not found.record and 2 * len(found.domains) <= len(self.hosts.all):
+            raise SiteUnreachableError(next(iter(self.hosts.silent.values())))
+        self._records.read(found)
+        self._seen = found
+        return found
 
-    def _domain_name(self, node: str) -> str:
-        return f"{self._cluster}-{node}"
+    @property
+    def _found(self) -> Survey:
+        return self._seen or self._survey()
 
-    def _disk(self, node: str, kind: str) -> str:
-        return f"{self._domain_name(node)}.{kind}"
+    @property
+    def _record(self) -> Record:
+        assert self._found.record
+        return self._found.record
 
-    def _volume(self, node: str, volume: str) -> str:
-        return self._disk(node, f"volume.{volume}.qcow2")
+    def _store(self, record: Record | None = None, **placement: object) -> Record:
+        """The placement is ours alone, whatever the caller's copy of the record says."""
+        found, generation = self._found, self._found.record.generation if self._found.record else 0
+        fields = {"placement": found.placement.model_copy(update=placement), "generation": generation}
+        found.record = self._records.store((record or self._record).model_copy(update=fields))
+        return found.record
+
+    def _host_of(self, node: str) -> Hypervisor:
+        return self.hosts[self._found.placement.hosts[node]]
 
     def _disks(self, node: str) -> list[str]:
-        return [self._disk(node, kind) for kind in _MACHINE_FILES]
+        return self._names.disks(node, self._found.placement.lives.get(node, 0))
 
-    # What the lab does otherwise
-
-    @remote
-    def _domains(self) -> Iterator[Domain]:
-        active = {
-            domain.name() for domain in self._connection().listAllDomains(libvirt.VIR_CONNECT_LIST_DOMAINS_ACTIVE)
-        }
-        definitions = []
-        for domain in self._connection().listAllDomains():
-            if text := found(lambda _, domain=domain: domain.XMLDesc(libvirt.VIR_DOMAIN_XML_INACTIVE), ""):
-                definitions.append(xml.parse_domain(text))
-        return iter([Domain(definition, definition.name in active) for definition in definitions])
-
-    @remote
-    def _foreign_network(self, cluster_id: str | None) -> bool:
-        network = found(self._connection().networkLookupByName, self._name)
-        return bool(network and network.UUIDString() != cluster_id)
-
-    @remote
-    def _volume_names(self) -> Collection[str]:
-        pool = found(self._connection().storagePoolLookupByName, self._site.storage_pool)
-        if not pool and not self._pool_definition():
-            raise InputError(unknown("storage pool", self._site.storage_pool, self._connection().listStoragePools()))
-        return Storage(pool, None).names() if pool and pool.isActive() else set()
-
-    @remote
-    def _host_memory(self) -> int:
-        return int(self._connection().getInfo()[1]) << 20
-
-    def _hardware(self) -> xml.Hardware:
-        """Under some hypervisors libvirt offers KVM and guests then hang. The CPU's features tell the truth."""
-        connection, expand = self._connection(), libvirt.VIR_CONNECT_BASELINE_CPU_EXPAND_FEATURES
-        cpu = xml.kvm_host_cpu(connection.getCapabilities())
-        return xml.Hardware(kvm=cpu is not None and xml.can_virtualise(connection.baselineCPU([cpu], expand)))
-
-    def _pool_definition(self) -> str | None:
-        return xml.pool("default", "/var/lib/libvirt/images") if self._site.storage_pool == "default" else None
-
-    def _volume_owner(self) -> tuple[int, int] | None:
-        return None
-
-    def _copy_in(self, name: str, file: Path) -> None:
-        self._storage().delete(name)
-        with file.open("rb") as source:
-            self._storage().upload(name, source)
-
-    # The provider's protocol
+    def _volumes(self, node: str, names: Collection[str]) -> list[str]:
+        return [self._names.volume(node, name) for name in names]
 
     def observe(self) -> Observation:
-        return self._observed(list(self._domains()))
+        found = self._survey()
+        fenced, others = found.placement.fenced, found.others
+        return Observation(
+            found.record and self._records.whole(found.record),
+            dict(found.machines),
+            {} if self._shares_network else {name: other.subnet for name, other in others.items()},
+            frozenset(address for other in others.values() for address in other.addresses.values()),
+            unknown=found.unknown,
+            problems=tuple(why for host, why in self.hosts.silent.items() if host not in fenced),
+            untidy=bool(found.strays or found.settled or found.domains.keys() & set(fenced)),
+        )
 
-    def _observed(self, domains: Sequence[Domain]) -> Observation:
-        definitions = [domain.definition for domain in domains]
-        records = [Record.read(each.record, f"the domain {each.name}") for each in definitions if each.record]
-        record = next((record for record in records if record.cluster == self._cluster), None)
-        machines = {}
-        for domain in domains:
-            name, text = domain.definition.name, domain.definition.tags
-            if record and text and record.cluster_id in text:
-                tags = Tags.read(text, f"the domain {name}")
-                if name == self._domain_name(tags.node):  # a clone carries the same tags
-                    machines[tags.node] = Machine(tags, "running" if domain.running else "stopped", self._host)
-        return Observation(record, machines, {other.cluster: other.subnet for other in records if other is not record})
+    def _rooms(self, without: Collection[str] = ()) -> list[Room]:
+        capacities = self.hosts.ask(lambda host: host.capacity(), self._found.domains)
+        return rooms(self.site, self._found, capacities, self._names, self.means.groups, without)
 
-    def free_subnet(self, taken: Collection[IPv4Network]) -> IPv4Network:
-        assert self._site.subnet, "the schema demands one"
-        return self._site.subnet
+    def _place(self, create: Sequence[Shape]) -> dict[str, str]:
+        """A node goes where its volumes are. What somebody else has under one of its names is refused."""
+        found, shared = self._found, self.site.shared_storage
+        files = self.hosts.ask(lambda host: host.files())
+        homes = {s.node: found.placement.hosts.get(s.node, "") for s in create if s.volumes and not shared}
+        if shared:
+            self._refuse_unshared(files)
+        allowed = {node: [host] for node, host in homes.items() if host}
+        chosen = place(create, self._rooms([shape.node for shape in create]), self.site.placement, allowed)
+        names = {domain.definition.name: host for host, domains in found.domains.items() for domain in domains}
+        ours = {*found.machines, *(copy.tags.node for copy in found.strays)}
+        others = {
+            host: files[host].difference(self._records.disks(host), self._records.volumes(host))
+            for host in set(chosen.values())
+        }
+        for shape in create:
+            if (name := self._names.domain(shape.node)) in names and shape.node not in ours:
+                raise foreign("domain", name, f"on {names[name]}")
+            for name in (*self._disks(shape.node), *self._volumes(shape.node, shape.volumes)):
+                if name in others[chosen[shape.node]]:
+                    raise foreign("volume", name, f"on {chosen[shape.node]}")
+        return chosen
+
+    def _refuse_unshared(self, files: Mapping[str, set[str]]) -> None:
+        """A node would otherwise get new, empty volumes on a host that lacks its own."""
+        owned = set(self._records.volumes("")).union(self._records.disks("")).intersection(set().union(*files.values()))
+        for host, names in files.items():
+            if lacking := sorted(owned - names):
+                raise InputError(
+                    f"{self.site.source.at('shared_storage')}: the pool of {host} lacks {lacking[0]}, "
+                    "so it is not shared"
+                )
 
     def check(self, create: Sequence[Shape], start: Collection[str]) -> None:
-        domains = list(self._domains())
-        seen = self._observed(domains)
-        record, names, place = seen.record, {domain.definition.name for domain in domains}, f"on {self._host}"
-        replaced = {self._domain_name(shape.node) for shape in create if shape.node in seen.machines}
-        names -= replaced
-        for name in [self._domain_name(shape.node) for shape in create] + ([] if record else [self._name]):
-            if name in names:
-                raise foreign("domain", name, place)
-        if self._foreign_network(record.cluster_id if record else None):
-            raise foreign("network", self._name, place)
-        others = set(self._volume_names()).difference((*record.disks, *record.volumes) if record else ())
-        for shape in create:
-            for name in (*self._disks(shape.node), *(self._volume(shape.node, volume) for volume in shape.volumes)):
-                if name in others:
-                    raise foreign("volume", name, place)
-        needed = sum(shape.memory for shape in create) + sum(seen.machines[node].tags.memory for node in start)
-        used = sum(each.definition.memory for each in domains if each.running and each.definition.name in names)
-        total = self._host_memory()
-        if needed and needed + used > total:
-            raise InputError(
-                f"the VMs to start need {shown_size(needed)} of memory, but the host has {shown_size(total)}"
-                + (f", and running VMs hold {shown_size(used)} of that" if used else "")
-                + f" ({listed([*(shape.node for shape in create), *start], 4)})"
-            )
+        found = self._survey()
+        self._records.require_quorum(found.placement.fenced)
+        for name, domains in found.domains.items():
+            if any(each.definition.name == self._names.record and not each.definition.record for each in domains):
+                raise foreign("domain", self._names.record, f"on {name}")
+        self._check_network()
+        self._place(create)
+        for room in self._rooms([shape.node for shape in create]) if start else ():
+            if room.memory < 0 and (nodes := [node for node in start if found.machines[node].host == room.host]):
+                raise InputError(
+                    f"{room.host} lacks {shown_size(int(-room.memory))} of memory to start {listed(nodes, 4)}"
+                )
+
+    def _check_network(self) -> None:
+        kind, name = self._plug or ("own", self._names.record)
+        own = self._found.record and self._found.record.cluster_id
+        for host, found in self.hosts.ask(lambda host: host.network_id(name) if kind != "bridge" else None).items():
+            if kind == "own" and found and found != own:
+                raise foreign("network", name, f"on {host}")
+            if kind == "network" and not found:
+                raise InputError(f'{self.site.source.at("network")}: {host} has no libvirt network "{name}"')
 
     def open(self, progress: Progress) -> None:
-        self._connection()
+        self.hosts.ask(lambda host: host.connection())
 
-    def _storage(self) -> Storage:
-        pool = found(self._connection().storagePoolLookupByName, self._site.storage_pool)
-        if not pool:
-            pool = self._connection().storagePoolDefineXML(self._pool_definition())
-            pool.setAutostart(True)
-        if not pool.isActive():
-            pool.create(libvirt.VIR_STORAGE_POOL_CREATE_WITH_BUILD if self._pool_definition() else 0)
-        return Storage(pool, self._volume_owner())
+    def common_cpu(self) -> str:
+        """It never gains a feature, since a host that is away may lack it."""
+        if len(self.hosts.all) == 1:
+            return ""
+        models = {host: cpu for host, cpu in self.hosts.ask(lambda host: host.cpu()).items() if cpu}
+        if not models:
+            return self._found.placement.cpu
+        known = list(filter(None, [*models.values(), self._found.placement.cpu]))
+        try:
+            return self.hosts[next(iter(models))].common_cpu(known)
+        except BatchyardError as error:
+            raise InputError(f"the hypervisors share no CPU model, so make a site of each kind: {error}") from None
 
-    def _store(self, record: Record) -> Record:
-        self._connection().defineXML(xml.note_domain(self._name, "cluster", record))
-        self._record = record
-        return record
-
-    @remote
     def claim(self, record: Record, create: Sequence[Shape]) -> Record:
-        disks = [name for shape in create for name in self._disks(shape.node)]
-        record = self._store(record.owning(disks, [self._volume(s.node, name) for s in create for name in s.volumes]))
-        self._storage().names()
-        network = found(self._connection().networkLookupByName, self._name)
-        if not network:
-            definition = xml.network(self._name, record.cluster_id, record.subnet, routed=self._site.routed)
-            network = self._connection().networkDefineXML(definition)
-        if not network.isActive():
-            network.create()
+        chosen, before = self._place(create) if create else {}, self._found.placement
+        for host in set(chosen.values()):
+            shapes = [shape for shape in create if chosen[shape.node] == host]
+            disks = [name for shape in shapes for name in self._disks(shape.node)]
+            self._records.own(host, record, disks, [name for s in shapes for name in self._volumes(s.node, s.volumes)])
+        # The disks of a machine that was undefined by hand
+        left = [(node, old) for node, host in chosen.items() if (old := before.hosts.get(node, host)) != host]
+        for node, old in () if self.site.shared_storage else left:
+            self._records.delete({old: self._disks(node)})
+        record = self._store(record, hosts=before.hosts | chosen, cpu=self.common_cpu() if create else before.cpu)
+        self._bring_up_network(record)
         return record
 
-    def create(self, shape: Shape, image: Image, admin_keys: Sequence[str]) -> Machine:
-        seed = Seed(self._record, shape, admin_keys, self._site.routed)
-        tags = seed.tags(image)
-        with self._pool_turn:
-            if image not in self._imported:
-                self._import(image)
-                self._imported.add(image)
-            files = self._make_files(shape, image, seed.archive() if image.kernel else seed.nocloud())
-        self._define(tags, files)
-        self.start(shape.node)
-        return Machine(tags, "running", self._host)
+    def _router(self, record: Record) -> str | None:
+        return self.site.resolver(record.subnet)
 
-    def _image_files(self, image: Image) -> dict[str, Path]:
-        """Named after their disk: one of another size may be from another day's bake, with another kernel."""
-        assert image.disk
-        stem = f"{_IMAGE}{image.key}.{image.disk.stem}"
-        return {
-            f"{stem}{file.suffix or f'.{file.name}'}": file for file in (image.disk, image.kernel, image.initrd) if file
-        }
+    def _bring_up_network(self, record: Record) -> None:
+        if not self._plug:
+            routed = self._router(record) is not None
+            self.hosts.ask(lambda host: host.bring_up_network(record.cluster_id, record.subnet, routed=routed))
 
     def holds(self, image: Image) -> bool:
-        needed = {name + mark for name in self._image_files(image) for mark in ("", ".whole")}
-        return needed <= set(self._volume_names())
+        present = self.hosts.ask(lambda host: images.whole(host.files())).values()
+        return any(images.files_of(image).keys() <= whole.keys() for whole in present)
 
-    @remote
-    def _import(self, image: Image) -> None:
-        """libvirt cannot rename a volume, so an empty one beside each file says that it arrived whole."""
-        storage = self._storage()
-        present = storage.names()
-        for name, file in self._image_files(image).items():
-            if not {name, f"{name}.whole"} <= present:
-                storage.delete(f"{name}.whole")
-                self._copy_in(name, file)
-                storage.create(f"{name}.whole", 0, "raw")
-        storage.names()
+    def create(self, shape: Shape, image: Image, admin_keys: Sequence[str]) -> Machine:
+        host, placement, files = self._host_of(shape.node), self._found.placement, images.files_of(image)
+        seed = Seed(self._record, shape, admin_keys, self._router(self._record))
+        tags = seed.tags(image).model_copy(update={"life": placement.lives.get(shape.node, 0)})
+        self._carrier.bring(host, files)
+        with host.pool_turn:
+            made = host.make_files(shape, tags.life, list(files), seed.archive() if image.kernel else seed.nocloud())
+        hardware = host.hardware(placement.cpu, shared=self.site.shared_storage)
+        plug = self._plug or ("network", self._names.record)
+        host.define(xml.domain(self._names.domain(shape.node), tags, made, plug, hardware))
+        self._found.machines[shape.node] = machine = Machine(tags, "running", host.name)
+        self.start(shape.node)
+        return machine
 
-    @remote
-    def _make_files(self, shape: Shape, image: Image, seed: bytes) -> xml.Files:
-        storage = self._storage()
-        root, seed_name, console = self._disks(shape.node)
-        disk, *boot = self._image_files(image)
-        for name in (root, seed_name, console):
-            storage.delete(name)  # left by a machine that was undefined by hand
-        volumes = {}
-        for volume, size in shape.volumes.items():
-            name = self._volume(shape.node, volume)
-            volumes[volume] = storage.path(name) if storage.exists(name) else storage.create(name, size)
-        return xml.Files(
-            storage.create(root, max(shape.disk, storage.size(disk)), backing=storage.path(disk)),
-            storage.upload(seed_name, io.BytesIO(seed)),
-            storage.create(console, 0, "raw"),
-            volumes,
-            *map(storage.path, boot),
-        )
-
-    @remote
-    def _define(self, tags: Tags, files: xml.Files) -> None:
-        self._connection().defineXML(
-            xml.domain(self._domain_name(tags.node), tags, files, self._name, self._hardware())
-        )
-
-    def _domain(self, node: str) -> Any:
-        return found(self._connection().lookupByName, self._domain_name(node))
-
-    @remote
     def start(self, node: str) -> None:
-        self._domain(node).create()
+        self._host_of(node).start(node, is_head=node == self._record.head)
 
-    @remote
     def state(self, node: str) -> MachineState:
-        domain = self._domain(node)
-        return "absent" if not domain else "running" if domain.isActive() else "stopped"
+        if node in self._found.unknown:
+            return "unknown"
+        return self._host_of(node).state(node) if node in self._found.machines else "absent"
 
-    @remote
     def shut_down(self, node: str) -> None:
-        if (domain := self._domain(node)) and domain.isActive():
-            domain.shutdown()
+        self._host_of(node).shut_down(node)
 
-    @remote
     def grow(self, shape: Shape) -> None:
-        storage, domain = self._storage(), self._domain(shape.node)
-        sizes = {self._volume(shape.node, volume): size for volume, size in shape.volumes.items()}
-        sizes |= {self._disks(shape.node)[0]: shape.disk} if domain else {}
-        for name, size in sizes.items():
-            if domain and domain.isActive():
-                if domain.blockInfo(storage.path(name))[0] < size:
-                    domain.blockResize(storage.path(name), size, libvirt.VIR_DOMAIN_BLOCK_RESIZE_BYTES)
-            elif storage.exists(name) and storage.size(name) < size:
-                storage.resize(name, size)
-        if domain:
-            tags = Tags.read(xml.parse_domain(domain.XMLDesc()).tags or "", f"the domain {domain.name()}")
-            set_note(domain, "machine", tags.model_copy(update={"disk": shape.disk}))
+        machine = self._found.machines.get(shape.node)
+        host = self._found.placement.hosts.get(shape.node, self.hosts.answering[0])
+        with self.hosts[host].pool_turn:
+            self.hosts[host].grow(shape, machine.tags if machine else None)
 
     def keep_disk(self, node: str, label: str) -> str:
-        with self._pool_turn:
-            seen, disk = self.observe(), self._disks(node)[0]
-            if not (seen.record and disk in seen.record.disks and disk in self._volume_names()):
-                return ""
-            if node in seen.machines:
-                self._cut_power(node)
-            return self._copy(seen.record, disk, self._disk(node, f"kept-{label}.qcow2"))
+        if node not in self._survey().placement.hosts:
+            return ""
+        host, disk, name = self._host_of(node), self._disks(node)[0], self._names.file(node, f"kept-{label}.qcow2")
+        if disk not in self._records.disks(host.name) or disk not in host.files():
+            return ""
+        if node in self._found.machines:
+            host.cut_power(node)
+        self._records.own(host.name, self._record, [], [name])
+        self._store()
+        with host.pool_turn:
+            return host.copy(disk, name)
 
-    @remote
-    def _copy(self, record: Record, disk: str, name: str) -> str:
-        self._store(record.owning([], [name]))
-        return f"{self._storage().copy(disk, name)} on {self._host}"
+    def _keeps_volumes(self, node: str, host: str) -> bool:
+        """Whether the node must come back on that host."""
+        mark = self._names.volume(node, "").removesuffix(".qcow2")
+        return not self.site.shared_storage and any(name.startswith(mark) for name in self._records.volumes(host))
 
     def destroy(self, nodes: Collection[str]) -> None:
-        seen = self.observe()
-        if seen.record:
-            each([node for node in nodes if node in seen.machines], self._undefine, at_once=8)
-            self._drop(seen.record, {name for node in nodes for name in self._disks(node)} & set(seen.record.disks))
+        if not (found := self._survey()).record:
+            return
+        self._records.require_quorum(found.placement.fenced)
+        for node in found.unknown.keys() & set(nodes):
+            raise SiteUnreachableError(f"{node} was left alone, as {found.unknown[node]}")
+        each([node for node in nodes if node in found.machines], lambda node: self._host_of(node).undefine(node), 8)
+        hosts, doomed = dict(found.placement.hosts), dict[str, list[str]]()
+        for node in hosts.keys() & set(nodes):
+            found.machines.pop(node, None)
+            doomed.setdefault(hosts[node], []).extend(self._disks(node))
+            if not self._keeps_volumes(node, hosts[node]):
+                del hosts[node]
+        self._records.delete(doomed)
+        self._store(hosts=hosts)
 
-    @remote
-    def _cut_power(self, node: str) -> None:
-        try:
-            self._domain(node).destroy()
-        except libvirt.libvirtError as error:
-            if error.get_error_code() != libvirt.VIR_ERR_OPERATION_INVALID:  # it was not running
-                raise
-
-    @remote
-    def _undefine(self, node: str) -> None:
-        self._cut_power(node)
-        if domain := self._domain(node):  # one that was undefined by hand has gone with its power
-            domain.undefineFlags(
-                libvirt.VIR_DOMAIN_UNDEFINE_MANAGED_SAVE | libvirt.VIR_DOMAIN_UNDEFINE_SNAPSHOTS_METADATA
-            )
-
-    @remote
-    def _drop(self, record: Record, names: Collection[str]) -> Record:
-        storage = self._storage()
-        for name in storage.names().intersection(names):
-            storage.delete(name)
-        return self._store(record.without(names))
-
-    @remote
     def console(self, node: str) -> str:
-        return self._storage().download(self._disk(node, "console")).decode(errors="replace")
+        if node not in self._found.placement.hosts or node in self._found.unknown:
+            return ""
+        return self._host_of(node).read(self._disks(node)[2]).decode(errors="replace")
 
     def release(self, *, delete_data: bool) -> None:
-        if record := self.observe().record:
-            self._release(self._drop(record, [*record.disks, *(record.volumes if delete_data else ())]))
+        if not (record := self._survey().record):
+            return
+        hosts, own = self.hosts.answering, self._records
+        own.delete({host: [*own.disks(host), *(own.volumes(host) if delete_data else ())] for host in hosts})
+        places = record.placement.hosts.items()
+        kept = {node: host for node, host in places if host not in hosts or self._keeps_volumes(node, host)}
+        record = self._store(hosts=kept, moving={})
+        self.hosts.ask(lambda host: host.remove_network(record.cluster_id))
+        if not (record.volumes or kept):
+            self.hosts.ask(lambda host: host.forget(record))
+            self._seen = None
 
-    @remote
-    def _release(self, record: Record) -> None:
-        network = found(self._connection().networkLookupByName, self._name)
-        if network and network.UUIDString() == record.cluster_id:
-            if network.isActive():
-                network.destroy()
-            network.undefine()
-        if not record.volumes:
-            self._connection().lookupByUUIDString(record.cluster_id).undefine()
+    def tidy(self) -> None:
+        found = self._survey()
+        if not found.record:
+            return
+        placement = found.placement
+        for copy in found.strays:
+            self.hosts[copy.host].undefine(copy.tags.node)
+        for node in found.stalled:
+            self._host_of(node).resume(node)
+        back = [host for host in placement.fenced if host in found.domains]
+        for host in back:
+            current = {name for node, at in placement.hosts.items() if at == host for name in self._disks(node)}
+            if not self.site.shared_storage:
+                self._records.delete({host: set(self._records.disks(host)) - current})
+        for node in () if self.site.shared_storage else found.settled:
+            other = placement.moving[node]
+            files = [*self._records.disks(other), *self._records.volumes(other)]
+            self._records.delete({other: [n for n in files if self._names.node_of(n) == node and ".kept-" not in n]})
+        moving = {node: host for node, host in placement.moving.items() if node not in found.settled}
+        self._store(moving=moving, fenced=tuple(host for host in placement.fenced if host not in back))
+
+    def _shape(self, tags: Tags) -> Shape:
+        """As far as a move takes room."""
+        volumes = {name: self._record.sizes.get(f"{tags.node}.{name}", 0) for name in tags.volumes}
+        shape = Shape(tags.node, tags.address, tags.cpus, tags.memory, tags.disk, volumes)
+        shape = replace(shape, group=self.means.groups.get(pool_of(tags.node), ""))
+        return replace(shape, disk=0, volumes={}) if self.site.shared_storage else shape
+
+    def nodes_on(self, host: str) -> list[str]:
+        name = self.hosts[host].name
+        return [node for node, machine in self._found.machines.items() if machine.host == name]
+
+    def has_host(self, host: str) -> bool:
+        return host in {*self.hosts.all, *self._found.placement.hosts.values()}
+
+    def set_closed(self, host: str, *, closed: bool) -> None:
+        if host not in self.hosts.all:
+            raise InputError(unknown("hypervisor", host, self.hosts.all))
+        self._store(closed=(*(other for other in self._found.placement.closed if other != host), *[host] * closed))
+
+    def plan_moves(self, nodes: Collection[str], goal: str | None) -> dict[str, str]:
+        machines = self._found.machines
+        goals = [self.hosts[goal].name] if goal else set(self.hosts.answering).difference(self._found.placement.closed)
+        allowed = {node: [host for host in goals if host != machines[node].host] for node in nodes}
+        return place([self._shape(machines[node].tags) for node in nodes], self._rooms(), self.site.placement, allowed)
+
+    def migrate(self, node: str, goal: str) -> None:
+        found, shared = self._survey(), self.site.shared_storage
+        tags, source, host = found.machines[node].tags, self._host_of(node), self.hosts[goal]
+        if node in found.placement.moving:
+            raise BatchyardError(f"the last move of {node} ends only when {found.placement.moving[node]} answers")
+        if any(domain.definition.name == self._names.domain(node) for domain in found.domains[goal]):
+            raise foreign("domain", self._names.domain(node), f"on {goal}")
+        disks, volumes, present = self._disks(node), self._volumes(node, tags.volumes), host.files()
+        if shared:
+            self._refuse_unshared({source.name: source.files(), goal: present})
+        elif names := sorted(present.intersection([*disks, *volumes])):
+            raise InputError(
+                f"{goal} has a file {names[0]} already, which was left untouched.\n"
+                'If the hypervisors share their pool, set "shared_storage: true".'
+            )
+        self._records.own(goal, self._record, disks, volumes)
+        self._store(moving=found.placement.moving | {node: goal})
+        try:
+            Migration(tags, source, host, shared=shared, tls=self._tls).run(self._carrier)
+        finally:
+            self.tidy()
+
+    def plan_fencing(self, hosts: Collection[str]) -> dict[str, bool]:
+        found = self._found
+        known = {*self.hosts.all, *found.placement.hosts.values(), *found.placement.fenced}
+        for host in hosts:
+            if host not in known:
+                raise InputError(unknown("hypervisor", host, known))
+            if host in found.domains:
+                raise InputError(f"{host} answers, so it is not off. To empty it: batchyard evacuate {host}")
+        precious = set() if self.site.shared_storage else {name.partition(".")[0] for name in self._record.sizes}
+        places = {node: {found.placement.hosts[node], found.placement.moving.get(node)} for node in found.unknown}
+        lost = [node for node, ends in places.items() if ends - {None, *found.domains} <= set(hosts)]
+        listed_still = {node for node in lost if places[node] & self.hosts.silent.keys()}
+        return {node: node in precious for node in sorted(lost) if node not in precious & listed_still}
+
+    def fence(self, hosts: Collection[str]) -> None:
+        nodes, placement = self.plan_fencing(hosts), self._found.placement
+        old_disks = [name for node in nodes for name in self._disks(node)]
+        self._store(
+            fenced=tuple(dict.fromkeys((*placement.fenced, *hosts))),
+            lives=placement.lives | {node: placement.lives.get(node, 0) + 1 for node in nodes},
+            hosts={node: host for node, host in placement.hosts.items() if node not in nodes},
+            moving={node: host for node, host in placement.moving.items() if node not in nodes and host not in hosts},
+        )
+        if self.site.shared_storage:  # without them, the old domains cannot start
+            self._records.delete({self.hosts.answering[0]: old_disks})
+            self._store()
 
     def unused_images(self) -> set[str]:
-        present = {name.split(".")[1] for name in self._volume_names() if name.startswith(_IMAGE)}
-        definitions = [domain.definition for domain in self._domains()]
+        present = {
+            images.key_of(name) for names in self.hosts.ask(lambda host: host.files()).values() for name in names
+        }
+        definitions = [domain.definition for domains in self._survey().domains.values() for domain in domains]
+        if self.site.shared_storage and self.hosts.silent:
+            return set()  # its machines may use any
         tags = [Tags.read(each.tags, f"the domain {each.name}") for each in definitions if each.tags]
         records = [Record.read(each.record, f"the domain {each.name}") for each in definitions if each.record]
         standing = {machine.cluster_id for machine in tags}
         kept = (record.image_keys for record in records if record.cluster_id in standing)
-        return present.difference((machine.image for machine in tags), *kept)
+        return {key for key in present if key}.difference((machine.image for machine in tags), *kept)
 
-    @remote
     def delete_images(self, keys: Collection[str]) -> None:
-        self._imported.clear()
-        for key in keys:
-            storage = self._storage()
-            for name in sorted(storage.names(), reverse=True):  # each mark before its file
-                if name.startswith(f"{_IMAGE}{key}."):
-                    storage.delete(name)
+        self._carrier = images.Carrier(self.hosts, self._repository, self.means.progress)
+        if keys:
+            self.hosts.ask(lambda host: host.delete([name for name in host.files() if images.key_of(name) in keys]))
+
+    def _examine_host(self, name: str) -> str:
+        host = self.hosts.all[name]
+        try:
+            capacity, cpu = host.capacity(), host.cpu()
+        except SiteUnreachableError as error:
+            self.hosts.silent[name] = str(error)
+            raise SiteUnreachableError(
+                f"{error}\nCheck the URI. For a host with no libvirt: batchyard site prepare {self.site.name}"
+            ) from None
+        disk = (
+            "its pool is still to be made"
+            if capacity.free_disk is None
+            else f"{shown_size(capacity.free_disk)} of disk free"
+        )
+        how = f"KVM, as {xml.cpu_name(cpu)}" if cpu else "no KVM, so guests are emulated and slow"
+        return f"{capacity.cpus} cores, {shown_size(capacity.memory)} of memory, {disk}; {how}"
+
+    def _examine_network(self) -> str:
+        self._check_network()
+        return f"the {self._plug[0]} {self._plug[1]}" if self._plug else "each cluster gets a libvirt network"
+
+    def examinations(self) -> Mapping[str, Callable[[], str]]:
+        def cpu() -> str:
+            return f"guests get {xml.cpu_name(model)}" if (model := self.common_cpu()) else "guests get Nehalem"
+
+        hosts: dict[str, Callable[[], str]] = {
+            f"hypervisor {name}": partial(self._examine_host, name) for name in self.hosts.all
+        }
+        return hosts | ({"CPU model": cpu} if len(hosts) > 1 else {}) | {"network": self._examine_network}
 
     def close(self) -> None:
-        self._connection.close()
+        self.hosts.close()
+
+
+class Libvirt(Hypervisors[LibvirtSite]):
+    def __init__(self, cluster: str, site: LibvirtSite, means: Means) -> None:
+        hosts = Hosts(
+            Hypervisor(
+                Connection(host.uri, host.name, site.timeout),
+                Names(cluster),
+                host.storage_pool or site.storage_pool,
+                host.address,
+            )
+            for host in site.hosts
+        )
+        super().__init__(cluster, site, means, hosts, site.image_repository)
+        self._plug = ("bridge", site.bridge) if site.bridge else ("network", site.network) if site.network else None
+        self._shares_network, self._tls = not site.is_managed, site.migration_tls
+        # On a bridge, a hypervisor need have no address of the guests' network, and they are in reach as it is.
+        behind = [] if site.bridge else [host.ssh for host in site.hosts if host.ssh]
+        if through := [site.gateway] if site.gateway else behind:
+            self.gateway = Bastion(*through)
+
+    @classmethod
+    def discover(cls, given: Mapping[str, Any]) -> list[Entry]:
+        from batchyard.providers.libvirt.discover import discover
+
+        return discover(given)

@@ -1,12 +1,16 @@
 """Volumes in one libvirt storage pool. All goes through the API, so the hypervisor may be anywhere."""
 
+import hashlib
 import io
-from typing import Any, BinaryIO
+from collections.abc import Callable
+from typing import IO, Any
 
 import libvirt
 
 from batchyard.providers.libvirt import xml
 from batchyard.providers.stored import Stored
+
+_CHUNK = 1 << 18
 
 
 def found(look_up: Any, name: str) -> Any:
@@ -50,16 +54,17 @@ class Storage:
     def resize(self, name: str, size: int) -> None:
         self._pool.storageVolLookupByName(name).resize(size)
 
-    def copy(self, name: str, to: str) -> str:
-        """The copy stands alone, without the image that is under the original."""
-        source = self._pool.storageVolLookupByName(name)
-        return str(self._pool.createXMLFrom(xml.volume(to, self.size(name), "qcow2", self._owner), source).path())
+    def copy(self, name: str, to: str, source: "Storage | None" = None) -> str:
+        """By the host itself. The copy stands alone, without the image that is under the original."""
+        original = (source or self)._pool.storageVolLookupByName(name)
+        definition = xml.volume(to, original.info()[1], "qcow2" if to.endswith(".qcow2") else "raw", self._owner)
+        return str(self._pool.createXMLFrom(definition, original).path())
 
     def delete(self, name: str) -> None:
         if volume := found(self._pool.storageVolLookupByName, name):
             volume.delete()
 
-    def upload(self, name: str, source: BinaryIO) -> str:
+    def upload(self, name: str, source: IO[bytes]) -> str:
         size = source.seek(0, io.SEEK_END)
         source.seek(0)
         path = self.create(name, size, "raw")
@@ -69,12 +74,14 @@ class Storage:
         stream.finish()
         return path
 
-    def download(self, name: str) -> bytes:
-        if not (volume := found(self._pool.storageVolLookupByName, name)):
-            return b""
-        data = io.BytesIO()
+    def download(self, name: str, take: Callable[[bytes], object]) -> None:
         stream = self._pool.connect().newStream()
-        volume.download(stream, 0, 0)
-        stream.recvAll(lambda _stream, chunk, file: file.write(chunk), data)
+        self._pool.storageVolLookupByName(name).download(stream, 0, 0)
+        while chunk := stream.recv(_CHUNK):
+            take(chunk)
         stream.finish()
-        return data.getvalue()
+
+    def sha256(self, name: str) -> str:
+        digest = hashlib.sha256()
+        self.download(name, digest.update)
+        return digest.hexdigest()

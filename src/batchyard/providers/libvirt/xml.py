@@ -1,12 +1,14 @@
 """libvirt's XML, written and read through ElementTree, so that every value stays text."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from ipaddress import IPv4Network
+from pathlib import PurePosixPath
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element
 
 from batchyard.model import layout
+from batchyard.providers.libvirt.names import IMAGE
 from batchyard.providers.stored import Stored, Tags
 
 NAMESPACE = "urn:batchyard"
@@ -17,6 +19,8 @@ ElementTree.register_namespace("batchyard", NAMESPACE)
 class Hardware:
     kvm: bool
     kernel_arguments: str = ""
+    cpu: str = ""  # as XML. With none, the host's own model.
+    uncached: bool = False  # libvirt refuses to migrate over shared storage otherwise
 
 
 @dataclass(frozen=True)
@@ -34,6 +38,7 @@ class Files:
 @dataclass(frozen=True)
 class Definition:
     name: str
+    cpus: int
     memory: int
     tags: str | None
     record: str | None
@@ -68,7 +73,8 @@ def _disk(path: str, index: int, form: str, serial: str, *more: Element) -> Elem
     )
 
 
-def domain(name: str, tags: Tags, files: Files, network: str, hardware: Hardware) -> str:
+def domain(name: str, tags: Tags, files: Files, plug: tuple[str, str], hardware: Hardware) -> str:
+    """`plug` is "network" or "bridge", and its name."""
     e = _element
     system = e("os", e("type", "hvm", arch="x86_64", machine="pc"))
     firmware = []
@@ -81,6 +87,8 @@ def domain(name: str, tags: Tags, files: Files, network: str, hardware: Hardware
         firmware.append(e("sysinfo", e("system", e("entry", "ds=nocloud", name="serial")), type="smbios"))
     # Nehalem is the least that x86-64-v2 systems boot on; QEMU's default is less.
     cpu = e("cpu", mode="host-model") if hardware.kvm else e("cpu", e("model", "Nehalem"), mode="custom", check="none")
+    if hardware.kvm and hardware.cpu:
+        cpu = ElementTree.fromstring(hardware.cpu)
     devices = e(
         "devices",
         _disk(files.root, 0, "qcow2", "root"),
@@ -89,16 +97,18 @@ def domain(name: str, tags: Tags, files: Files, network: str, hardware: Hardware
         e(
             "interface",
             e("mac", address=layout.mac_address(tags.address)),
-            e("source", network=network),
+            e("source", **{plug[0]: plug[1]}),
             e("model", type="virtio"),
             e("rom", enabled="no"),
-            type="network",
+            type=plug[0],
         ),
         e("serial", e("source", path=files.console, append="on"), type="file"),
         e("rng", e("backend", "/dev/urandom", model="random"), model="virtio"),
         e("controller", type="usb", model="none"),
         e("memballoon", model="none"),
     )
+    for driver in devices.iterfind("disk/driver") if hardware.uncached else ():
+        driver.set("cache", "none")
     return _text(
         e(
             "domain",
@@ -142,11 +152,51 @@ def parse_domain(text: str) -> Definition:
     root = ElementTree.fromstring(text)
     return Definition(
         name=root.findtext("name", ""),
+        cpus=int(root.findtext("vcpu", "1")),
         memory=int(root.findtext("memory", "0")) * 1024,  # libvirt always answers in KiB
         tags=root.findtext(f"metadata/{{{NAMESPACE}}}machine"),
         record=root.findtext(f"metadata/{{{NAMESPACE}}}cluster"),
         lock=root.findtext(f"metadata/{{{NAMESPACE}}}lock"),
     )
+
+
+def _path_holders(root: Element) -> Iterator[tuple[Element, str | None]]:
+    """Each element that names a file, with its attribute that does so, or None for its text."""
+    yield from ((source, "file") for source in root.iterfind("devices/disk//source[@file]"))
+    yield from ((source, "path") for source in root.iterfind("devices/*[@type='file']/source[@path]"))
+    yield from ((part, None) for name in ("kernel", "initrd") for part in root.iterfind(f"os/{name}"))
+
+
+def paths(text: str) -> list[str]:
+    return [(part.get(key) if key else part.text) or "" for part, key in _path_holders(ElementTree.fromstring(text))]
+
+
+def image_files(text: str) -> list[str]:
+    """Of a running domain: the disk under its own, and then its kernel and initrd if it has them."""
+    return [name for path in paths(text) if (name := PurePosixPath(path).name).startswith(IMAGE)]
+
+
+def moved(text: str, folder: PurePosixPath) -> str:
+    """The definition with all its files in another folder."""
+    root = ElementTree.fromstring(text)
+    for part, key in _path_holders(root):
+        path = str(folder / PurePosixPath((part.get(key) if key else part.text) or "").name)
+        if key:
+            part.set(key, path)
+        else:
+            part.text = path
+    return _text(root)
+
+
+def guest_cpu(domain_capabilities: str) -> str | None:
+    """The host's model, in the form that a baseline takes."""
+    mode = ElementTree.fromstring(domain_capabilities).find("cpu/mode[@name='host-model'][@supported='yes']")
+    parts = [] if mode is None else [part for part in mode if part.tag in ("model", "vendor", "feature")]
+    return _text(_element("cpu", *parts, mode="custom", match="exact")) if parts else None
+
+
+def cpu_name(cpu: str) -> str:
+    return ElementTree.fromstring(cpu).findtext("model", "")
 
 
 def kvm_host_cpu(capabilities: str) -> str | None:

@@ -1,0 +1,43 @@
+"""Gives an existing machine back: our daemons, jobs, accounts and secrets go, and its own files return."""
+
+from batchyard.converge import stages
+from batchyard.converge.compare import compare
+from batchyard.converge.ledger import Ledger
+from batchyard.converge.probe import probe
+from batchyard.converge.target import Target
+from batchyard.lifecycle.live import LiveCluster
+from batchyard.model.resources import Service
+from batchyard.model.system import SYSTEMS
+from batchyard.model.wanted import Wanted
+from batchyard.providers.static.adoption import MARK
+from batchyard.ssh.first_contact import RELOAD
+from batchyard.ssh.link import OtherHostKeyError, line
+
+# They are frozen first, or they would report the jobs as failed, and those would not be queued again.
+_AGENTS = "-x 'slurmd|slurmstepd|pbs_mom|condor_(master|startd|starter)'"
+
+
+def give_back(live: LiveCluster, node: str) -> None:
+    """Packages and data stay. One that shows another host key has been installed anew, and has nothing of ours."""
+    link, system = live.link(node), SYSTEMS[live.observation.machines[node].tags.system]
+    live.progress.step(node, "giving it back")
+    sshd = Service(system.pick(debian="ssh", el="sshd"))
+    wanted = Wanted(system, {sshd.key: sshd}, {sshd.key: "ssh"}, {}, needs={"ssh": frozenset()})
+    try:
+        seen = probe(link, wanted)
+    except OtherHostKeyError:
+        return
+    changes = compare(wanted, seen, Ledger())
+    users, services = ([change.name for change in changes if change.kind == kind] for kind in ("user", "service"))
+    steps = [
+        f"pkill -STOP {_AGENTS}",
+        *(line("pkill", "-KILL", "-u", user) for user in users),
+        line("systemctl", "stop", "--no-block", "--", *(name for name in services if not name.endswith(".mount"))),
+        f"pkill -KILL {_AGENTS}",
+    ]
+    link.script("\n".join(f"{step} || :" for step in steps), "end its jobs")
+    stages.configure(Target(link, system), wanted, seen, Ledger(), changes, complete=True)
+    leftovers = f"/var/lib/batchyard/originals /var/lib/batchyard/manifest /etc/batchyard/volumes {MARK}"
+    link.script(
+        f"hostname -F /etc/hostname || :\n{RELOAD}\nrm -rf /etc/ssh/authorized_keys/root {leftovers}", "be given back"
+    )

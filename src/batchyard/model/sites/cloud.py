@@ -1,0 +1,57 @@
+"""What the site files of all clouds have in common."""
+
+import hashlib
+from collections.abc import Mapping
+from ipaddress import IPv4Network
+from typing import Annotated, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from batchyard.model.errors import InputError, unknown
+from batchyard.model.schema import Line
+from batchyard.model.site import RemoteSite, SiteImage
+
+
+class CloudImage(SiteImage):
+    """An image at the cloud that runs cloud-init."""
+
+    id: Line
+
+    @property
+    def key(self) -> str:
+        return hashlib.sha256(self.id.encode()).hexdigest()[:16]
+
+
+class CloudSite(RemoteSite):
+    network: Line
+    images: Mapping[str, CloudImage] = Field(default_factory=dict)
+    flavours: tuple[Line, ...] = ()
+    ssh_from: Annotated[
+        tuple[IPv4Network, ...], BeforeValidator(lambda value: [value] if isinstance(value, str) else value or ())
+    ] = ()
+    public: bool | None = None
+    containers: bool = False
+    boot_timeout: int = Field(default=600, ge=1)
+
+    @model_validator(mode="after")
+    def _has_a_way_in(self) -> Self:
+        if self.subnet or self.addresses:
+            raise ValueError('the cloud gives out the addresses, so "subnet" and "addresses" do not apply')
+        if not (self.ssh_from or self.gateway):
+            raise ValueError(
+                'nobody could reach the nodes: list your own networks under "ssh_from", such as [192.0.2.0/24]'
+            )
+        return self
+
+    @property
+    def is_public(self) -> bool:
+        return not self.gateway if self.public is None else self.public
+
+    @property
+    def has_containers(self) -> bool:
+        return self.containers
+
+    def image_named(self, name: str, where: str) -> CloudImage:
+        if name not in self.images:
+            raise InputError(f"{where}: {unknown('image', name, self.images)}. Add it to {self.source.at('images')}")
+        return self.images[name]

@@ -1,0 +1,1 @@
+"""From access to a new site to a site that is known to work."""

@@ -1,0 +1,423 @@
+"""EC2's calls. A port is a network interface, and a public address an Elastic IP."""
+
+import re
+import uuid
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from functools import cached_property
+from ipaddress import IPv4Network
+from typing import Any
+
+from batchyard.model.errors import BatchyardError, InputError
+from batchyard.model.schema import GIB, MIB
+from batchyard.model.sites.ec2 import Ec2Site
+from batchyard.providers.cloud.provider import LAG_SECONDS, Cloud, surely
+from batchyard.providers.cloud.things import (
+    IMAGE,
+    NODE,
+    OWNER,
+    VOLUME,
+    Flavour,
+    Instance,
+    Labels,
+    Launch,
+    LostReplyError,
+    Port,
+    QuotaError,
+    Room,
+    Rule,
+    Volume,
+)
+from batchyard.providers.ec2.api import Api, RefusalError
+from batchyard.providers.ec2.discover import discover
+from batchyard.providers.ec2.notes import Bucket
+from batchyard.providers.protocol import Entry, Means
+from batchyard.tasks import polls
+
+_PAGE = 500
+_IDS_PER_CALL = 200  # the most values that a filter takes
+_SNAPSHOT_SECONDS = 3600
+_STANDARD = re.compile(r"[acdhimrtz]\d")  # the families that share one quota of cores
+_CORE_QUOTA = "L-1216C47A"  # on demand
+_NO_INSTANCE, _NO_PORT = "InvalidInstanceID.NotFound", "InvalidNetworkInterfaceID.NotFound"
+_NO_GROUP, _NO_VOLUME = "InvalidGroup.NotFound", "InvalidVolume.NotFound"
+_NO_IMAGE = ("InvalidAMIID.NotFound", "InvalidAMIID.Malformed", "InvalidAMIID.Unavailable")
+
+
+def _filters(**values: str | Sequence[str]) -> list[dict[str, Any]]:
+    names = {"owner": f"tag:{OWNER}"}
+    return [
+        {"Name": names.get(key, key.replace("_", "-")), "Values": [value] if isinstance(value, str) else list(value)}
+        for key, value in values.items()
+    ]
+
+
+def _tags(labels: Labels) -> list[dict[str, str]]:
+    return [{"Key": key, "Value": value} for key, value in labels.items()]
+
+
+def _tagging(labels: Labels, *kinds: str) -> list[dict[str, Any]]:
+    return [{"ResourceType": kind, "Tags": _tags(labels)} for kind in kinds]
+
+
+def _labels(thing: Mapping[str, Any]) -> dict[str, str]:
+    return {tag["Key"]: tag.get("Value", "") for tag in thing.get("Tags") or thing.get("TagSet") or ()}
+
+
+def _instance(thing: Mapping[str, Any]) -> Instance:
+    state = thing["State"]["Name"]
+    return Instance(
+        thing["InstanceId"],
+        _labels(thing),
+        "running" if state in ("pending", "running") else "stopped" if state == "stopped" else "changing",
+        thing["Placement"]["AvailabilityZone"],
+    )
+
+
+def _port(thing: Mapping[str, Any]) -> Port:
+    return Port(
+        thing["NetworkInterfaceId"],
+        _labels(thing).get(NODE, ""),
+        thing["PrivateIpAddress"],
+        thing.get("Attachment", {}).get("InstanceId", ""),
+        thing.get("Association", {}).get("PublicIp"),
+    )
+
+
+def _volume(thing: Mapping[str, Any]) -> Volume:
+    labels, name = _labels(thing), thing["VolumeId"]
+    device = f"/dev/disk/by-id/nvme-Amazon_Elastic_Block_Store_{name.replace('-', '')}"
+    return Volume(name, labels.get(NODE, ""), labels.get(VOLUME, ""), thing["Size"] * GIB, (device,))
+
+
+class Ec2(Cloud[Ec2Site]):
+    def __init__(self, cluster: str, site: Ec2Site, means: Means) -> None:
+        self._api = Api(site.region, site.profile, site.timeout)
+        super().__init__(cluster, site, means, Bucket(self._api, site, cluster))
+        self._groups: dict[str, str] = {}
+
+    @classmethod
+    def discover(cls, given: Mapping[str, Any]) -> list[Entry]:
+        return discover(given)
+
+    def _call(self, operation: str, **request: Any) -> Any:
+        return self._api("ec2", operation, **request)
+
+    def _all(self, operation: str, key: str, **filters: str | Sequence[str]) -> list[Any]:
+        return self._api.all("ec2", operation, key, Filters=_filters(**filters), MaxResults=_PAGE)
+
+    def _described(self, **filters: str | Sequence[str]) -> list[Any]:
+        return [
+            each for group in self._all("describe_instances", "Reservations", **filters) for each in group["Instances"]
+        ]
+
+    def identity(self) -> str:
+        return f"{self._api('sts', 'get_caller_identity')['Arn']} in {self.site.region}"
+
+    @cached_property
+    def _network(self) -> Mapping[str, Any]:
+        if not (found := self._all("describe_subnets", "Subnets", subnet_id=self.site.network)):
+            raise InputError(f"{self.site.source.at('network')}: {self.site.region} has no subnet {self.site.network}")
+        return dict(found[0])
+
+    def subnet(self) -> IPv4Network:
+        return IPv4Network(self._network["CidrBlock"])
+
+    def flavours(self) -> list[Flavour]:
+        """Those on Nitro, whose guests find a volume by its id. With none named, plain ones."""
+        zone = _filters(location=self._network["AvailabilityZone"])
+        offers = self._api.all(
+            "ec2",
+            "describe_instance_type_offerings",
+            "InstanceTypeOfferings",
+            LocationType="availability-zone",
+            Filters=zone,
+        )
+        offered, plain = {offer["InstanceType"] for offer in offers}, re.compile(r"[cmr][5-9][ai]?\.\d*x?large")
+        names = [
+            name for name in offered if name in self.site.flavours or (not self.site.flavours and plain.fullmatch(name))
+        ]
+        kinds = [
+            kind
+            for at in range(0, len(names), 100)
+            for kind in self._api.all(
+                "ec2", "describe_instance_types", "InstanceTypes", InstanceTypes=names[at : at + 100]
+            )
+            if "x86_64" in kind["ProcessorInfo"]["SupportedArchitectures"] and kind.get("Hypervisor") == "nitro"
+        ]
+        kinds.sort(key=lambda kind: kind["InstanceType"])
+        return [
+            Flavour(
+                kind["InstanceType"],
+                kind["InstanceType"],
+                kind["VCpuInfo"]["DefaultVCpus"],
+                kind["MemoryInfo"]["SizeInMiB"] * MIB,
+            )
+            for kind in kinds
+        ]
+
+    def room(self) -> Room:
+        """With spot nodes there are two quotas of cores, and EC2 says itself which is full."""
+        cpus = None
+        with suppress(BatchyardError):  # many accounts may not read their quotas
+            if not self.site.spot and all(map(_STANDARD.match, self.site.flavours)):
+                quota = self._api("service-quotas", "get_service_quota", ServiceCode="ec2", QuotaCode=_CORE_QUOTA)
+                running = self._described(instance_state_name=["pending", "running"])
+                used = [
+                    each.get("CpuOptions", {})
+                    for each in running
+                    if _STANDARD.match(each["InstanceType"]) and "InstanceLifecycle" not in each
+                ]
+                cpus = int(quota["Quota"]["Value"]) - sum(
+                    cpu.get("CoreCount", 0) * cpu.get("ThreadsPerCore", 1) for cpu in used
+                )
+        return Room(cpus=cpus)
+
+    def _image(self, image: str) -> Any:
+        found = self._call("describe_images", gone=_NO_IMAGE, ImageIds=[image])
+        return found["Images"][0] if found and found["Images"] else None
+
+    def image_name(self, image: str) -> str | None:
+        found = self._image(image)
+        return (
+            found.get("Name", image)
+            if found and (found["State"], found["Architecture"]) == ("available", "x86_64")
+            else None
+        )
+
+    def _group(self, owner: str) -> Any:
+        named = {"group_name": f"batchyard-{self.cluster}-{owner}", "vpc_id": self._network["VpcId"]}
+        return next(iter(self._all("describe_security_groups", "SecurityGroups", **named)), None)
+
+    def secure(self, owner: str, rules: Sequence[Rule]) -> None:
+        if not (group := self._group(owner)):
+            with suppress(LostReplyError):
+                group = self._call(
+                    "create_security_group",
+                    gone=["InvalidGroup.Duplicate"],
+                    GroupName=f"batchyard-{self.cluster}-{owner}",
+                    Description=f"The members of {self.cluster}",
+                    VpcId=self._network["VpcId"],
+                    TagSpecifications=_tagging({OWNER: owner}, "security-group"),
+                )
+        if not (group := group or next((found for _ in polls(LAG_SECONDS, 1) if (found := self._group(owner))), None)):
+            raise BatchyardError("EC2 does not show the cluster's security group; run this again")
+        name = self._groups[owner] = group["GroupId"]
+        wanted: list[dict[str, Any]] = [{"IpProtocol": "-1", "UserIdGroupPairs": [{"GroupId": name}]}]
+        for rule in dict.fromkeys(rules):
+            ports = {"FromPort": rule.port, "ToPort": rule.port} if rule.port else {}
+            protocol = "-1" if rule.protocol == "all" else rule.protocol
+            wanted.append({"IpProtocol": protocol, **ports, "IpRanges": [{"CidrIp": str(rule.source)}]})
+        standing = list(_single_rules(group.get("IpPermissions", ())))
+        for operation, these, others in (("revoke", standing, wanted), ("authorize", wanted, standing)):
+            for rule_text in [each for each in these if each not in others]:
+                self._call(
+                    f"{operation}_security_group_ingress",
+                    gone=["InvalidPermission.Duplicate", "InvalidPermission.NotFound"],
+                    wait_out=[_NO_GROUP],
+                    GroupId=name,
+                    IpPermissions=[rule_text],
+                )
+
+    def unsecure(self, owner: str) -> None:
+        shown = {group["GroupId"] for group in self._all("describe_security_groups", "SecurityGroups", owner=owner)}
+        for name in shown.union(filter(None, [self._groups.pop(owner, None)])):
+            self._call("delete_security_group", gone=[_NO_GROUP], wait_out=["DependencyViolation"], GroupId=name)
+
+    def ports(self, owner: str) -> list[Port]:
+        return list(map(_port, self._all("describe_network_interfaces", "NetworkInterfaces", owner=owner)))
+
+    def add_port(self, owner: str, node: str, labels: Labels) -> Port:
+        made = self._call(
+            "create_network_interface",
+            wait_out=[_NO_GROUP, "InvalidSecurityGroupID.NotFound"],
+            SubnetId=self.site.network,
+            Groups=[self._groups[owner]],
+            TagSpecifications=_tagging(labels, "network-interface"),
+        )
+        return _port(made["NetworkInterface"] | {"TagSet": _tags(labels)})
+
+    def delete_port(self, port: Port) -> None:
+        busy = ["InvalidNetworkInterface.InUse", "InvalidParameterValue"]
+        self._call("delete_network_interface", gone=[_NO_PORT], wait_out=busy, NetworkInterfaceId=port.id)
+
+    def _public_addresses(self, owner: str) -> list[Any]:
+        return list(self._call("describe_addresses", Filters=_filters(owner=owner))["Addresses"])
+
+    def publish(self, owner: str, port: Port, labels: Labels) -> str:
+        def standing() -> Any:
+            return next(iter(self._public_addresses(owner)), None)
+
+        tagging = _tagging(labels, "elastic-ip")
+        address = standing() or surely(
+            lambda: self._call("allocate_address", Domain="vpc", TagSpecifications=tagging), standing
+        )
+        self._call(
+            "associate_address",
+            wait_out=["InvalidAllocationID.NotFound", _NO_PORT],
+            AllocationId=address["AllocationId"],
+            NetworkInterfaceId=port.id,
+        )
+        return str(address["PublicIp"])
+
+    def unpublish(self, owner: str) -> None:
+        for address in self._public_addresses(owner):
+            if association := address.get("AssociationId"):
+                self._call("disassociate_address", gone=["InvalidAssociationID.NotFound"], AssociationId=association)
+            self._call(
+                "release_address",
+                gone=["InvalidAllocationID.NotFound"],
+                wait_out=["InvalidIPAddress.InUse"],
+                AllocationId=address["AllocationId"],
+            )
+
+    def volumes(self, owner: str) -> list[Volume]:
+        found = [each for each in self._all("describe_volumes", "Volumes", owner=owner) if VOLUME in _labels(each)]
+        standing = [each for each in found if each["State"] not in ("deleting", "deleted")]
+        return [_volume(each) for each in sorted(standing, key=lambda each: each["CreateTime"])]
+
+    def add_volume(self, name: str, size: int, labels: Labels) -> Volume:
+        made = self._call(
+            "create_volume",
+            AvailabilityZone=self._network["AvailabilityZone"],
+            Size=size // GIB,
+            VolumeType="gp3",
+            TagSpecifications=_tagging({"Name": name, **labels}, "volume"),
+        )
+        return _volume(made | {"Tags": _tags(labels)})
+
+    def _resize(self, volume: str, size: int) -> None:
+        self._call("modify_volume", VolumeId=volume, Size=-(-size // GIB))
+        for _ in polls(self.site.boot_timeout, 2):
+            changes = self._call("describe_volumes_modifications", VolumeIds=[volume])["VolumesModifications"]
+            if (state := changes[-1]["ModificationState"]) != "modifying":
+                break
+        if state in ("modifying", "failed"):
+            raise BatchyardError(f"EC2 has not grown {volume}: the change is {state}")
+
+    def resize_volume(self, volume: Volume, size: int) -> None:
+        self._resize(volume.id, size)
+
+    def delete_volume(self, volume: Volume) -> None:
+        self._call("delete_volume", gone=[_NO_VOLUME], wait_out=["VolumeInUse", "IncorrectState"], VolumeId=volume.id)
+
+    def instances(self, owner: str) -> list[Instance]:
+        return [_instance(each) for each in self._described(owner=owner) if each["State"]["Name"] != "terminated"]
+
+    def launch(self, launch: Launch) -> Instance:
+        if not (image := self._image(launch.image)):
+            raise InputError(f'{self.site.source.at("images")}: {self.site.region} has no image "{launch.image}"')
+        root = next(each for each in image["BlockDeviceMappings"] if each["DeviceName"] == image["RootDeviceName"])
+        disk = {"VolumeSize": max(-(-launch.disk // GIB), root["Ebs"].get("VolumeSize", 0)), "VolumeType": "gp3"}
+        is_spot = self.site.spot and not (launch.volumes or launch.port.public)
+        made = self._call(
+            "run_instances",
+            wait_out=[_NO_PORT, "InvalidNetworkInterface.InUse"],
+            ClientToken=launch.token,
+            ImageId=launch.image,
+            InstanceType=launch.flavour.id,
+            MinCount=1,
+            MaxCount=1,
+            UserData=launch.user_data,
+            NetworkInterfaces=[{"DeviceIndex": 0, "NetworkInterfaceId": launch.port.id, "DeleteOnTermination": False}],
+            BlockDeviceMappings=[{"DeviceName": root["DeviceName"], "Ebs": disk | {"DeleteOnTermination": True}}],
+            MetadataOptions={"HttpTokens": "required"},
+            TagSpecifications=_tagging({"Name": launch.name, **launch.labels}, "instance"),
+            **({"InstanceMarketOptions": {"MarketType": "spot"}} if is_spot else {}),
+        )
+        return _instance(made["Instances"][0] | {"Tags": _tags(launch.labels)})
+
+    def _describe(self, instance: Instance) -> Any:
+        found = self._call("describe_instances", wait_out=[_NO_INSTANCE], InstanceIds=[instance.id])
+        return found["Reservations"][0]["Instances"][0] if found["Reservations"] else None
+
+    def complete(self, instance: Instance, volumes: Sequence[Volume]) -> None:
+        """A volume that is attached after the launch is not deleted with the instance."""
+        for _ in polls(self.site.boot_timeout, 2):
+            if (found := self._describe(instance)) and found["State"]["Name"] != "pending":
+                break
+        if not found or found["State"]["Name"] != "running":
+            cause = (found or {}).get("StateReason", {}).get("Message", "it is still pending")
+            kind = QuotaError if "LimitExceeded" in cause or "Insufficient" in cause else BatchyardError
+            raise kind(f"EC2 did not start {instance.labels[NODE]}: {cause}")
+        attached = {each["Ebs"]["VolumeId"]: each["DeviceName"] for each in found["BlockDeviceMappings"]}
+        free = (name for letter in "fghijklmnopqrstuvwxyz" if (name := f"/dev/sd{letter}") not in attached.values())
+        for volume in (volume for volume in volumes if volume.id not in attached):
+            self._call(
+                "attach_volume",
+                wait_out=["IncorrectState", "VolumeInUse", _NO_VOLUME],
+                Device=next(free),
+                InstanceId=instance.id,
+                VolumeId=volume.id,
+            )
+
+    def relabel(self, instance: Instance, labels: Labels) -> None:
+        self._call("create_tags", wait_out=[_NO_INSTANCE], Resources=[instance.id], Tags=_tags(labels))
+
+    def resize_disk(self, instance: Instance, size: int) -> None:
+        found = self._describe(instance)
+        root = next(each for each in found["BlockDeviceMappings"] if each["DeviceName"] == found["RootDeviceName"])
+        if self._call("describe_volumes", VolumeIds=[root["Ebs"]["VolumeId"]])["Volumes"][0]["Size"] * GIB < size:
+            self._resize(root["Ebs"]["VolumeId"], size)
+
+    def power(self, instance: Instance, *, on: bool) -> None:
+        self._call("start_instances" if on else "stop_instances", InstanceIds=[instance.id])
+
+    def terminate(self, instances: Sequence[Instance]) -> None:
+        names = [instance.id for instance in instances]
+        batches = [names[at : at + _IDS_PER_CALL] for at in range(0, len(names), _IDS_PER_CALL)]
+        for batch in batches:
+            self._call("terminate_instances", wait_out=[_NO_INSTANCE], InstanceIds=batch)
+        for _ in polls(self.site.boot_timeout, 2):
+            states = {each["State"]["Name"] for batch in batches for each in self._described(instance_id=batch)}
+            if states <= {"terminated"}:
+                return
+        raise BatchyardError(f"EC2 has not ended {', '.join(names[:4])} in {self.site.boot_timeout} s")
+
+    def console_of(self, instance: Instance) -> str:
+        with suppress(RefusalError):
+            return str(self._call("get_console_output", InstanceId=instance.id, Latest=True).get("Output", ""))
+        return ""
+
+    def snapshot(self, instance: Instance, name: str, labels: Labels) -> str:
+        tagging = _tagging(labels, "image", "snapshot")
+        # A killed bake may have left one of this name that is not ready.
+        unique = f"{name}-{uuid.uuid4().hex[:8]}"
+        image = self._call("create_image", InstanceId=instance.id, Name=unique, TagSpecifications=tagging)["ImageId"]
+        for _ in polls(_SNAPSHOT_SECONDS, 5):
+            if (state := (self._image(image) or {}).get("State", "pending")) != "pending":
+                break
+        if state != "available":
+            self.delete_snapshot(image)
+            raise BatchyardError(f"EC2 did not make the image {name}: it is {state}")
+        return str(image)
+
+    def snapshots(self) -> dict[str, Labels]:
+        wanted = _filters(tag_key=IMAGE, state="available")
+        found = self._api.all("ec2", "describe_images", "Images", Owners=["self"], Filters=wanted, MaxResults=_PAGE)
+        return {image["ImageId"]: _labels(image) for image in found}
+
+    def delete_snapshot(self, image: str) -> None:
+        if found := self._image(image):
+            self._call("deregister_image", gone=_NO_IMAGE, ImageId=image)
+            for disk in (each["Ebs"] for each in found["BlockDeviceMappings"] if "SnapshotId" in each.get("Ebs", {})):
+                self._call(
+                    "delete_snapshot",
+                    gone=["InvalidSnapshot.NotFound"],
+                    wait_out=["InvalidSnapshot.InUse"],
+                    SnapshotId=disk["SnapshotId"],
+                )
+
+
+def _single_rules(permissions: Iterable[Mapping[str, Any]]) -> Iterator[dict[str, Any]]:
+    """EC2 gathers the sources of one port in one rule."""
+    sources = {
+        "IpRanges": "CidrIp",
+        "Ipv6Ranges": "CidrIpv6",
+        "UserIdGroupPairs": "GroupId",
+        "PrefixListIds": "PrefixListId",
+    }
+    for each in permissions:
+        base = {key: each[key] for key in ("IpProtocol", "FromPort", "ToPort") if key in each}
+        for kind, key in sources.items():
+            yield from (base | {kind: [{key: source[key]}]} for source in each.get(kind, ()))

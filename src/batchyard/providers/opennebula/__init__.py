@@ -1,0 +1,1 @@
+"""OpenNebula, through pyone."""

@@ -1,0 +1,72 @@
+"""Chooses a hypervisor for each machine. Plain data in, plain data out."""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+from batchyard.model.errors import InputError, listed
+from batchyard.model.schema import shown_size
+from batchyard.providers.protocol import Shape
+
+
+@dataclass
+class Room:
+    """What a host may still promise, within its limits of overcommit."""
+
+    host: str
+    cpus: float
+    memory: float
+    disk: list[float]  # one number, in a list that hosts with the same storage share
+    groups: set[str] = field(default_factory=set)
+    closed: bool = False  # it takes only the nodes that name it
+
+    def lack(self, shape: Shape) -> str:
+        """Why the machine does not fit. Empty if it does."""
+        if shape.group in self.groups:
+            return f'has a node of "{shape.group}", which must stay apart'
+        if shape.memory > self.memory:
+            return f"has {shown_size(max(int(self.memory), 0))} of memory left"
+        if shape.cpus > self.cpus:
+            return f"has {max(int(self.cpus), 0)} cores left"
+        if disk_of(shape) > max(self.disk[0], 0):
+            return f"has {shown_size(max(int(self.disk[0]), 0))} of disk left"
+        return ""
+
+    def give(self, shape: Shape) -> None:
+        self.cpus -= shape.cpus
+        self.memory -= shape.memory
+        self.disk[0] -= disk_of(shape)
+        self.groups.update(filter(None, [shape.group]))
+
+
+def disk_of(shape: Shape) -> int:
+    return shape.disk + sum(shape.volumes.values())
+
+
+def place(
+    shapes: Iterable[Shape],
+    rooms: Sequence[Room],
+    policy: Literal["spread", "pack"],
+    allowed: Mapping[str, Collection[str]],
+) -> dict[str, str]:
+    """A host for each, taken out of the rooms. Those with the least choice go first, then the largest.
+
+    `spread` takes the host with the most free memory, and `pack` that with the least.
+    """
+    chosen, sign = {}, -1 if policy == "spread" else 1
+    for shape in sorted(shapes, key=lambda s: (s.node not in allowed, not s.group, -s.memory, -s.cpus)):
+        choices = [
+            room for room in rooms if (room.host in allowed[shape.node] if shape.node in allowed else not room.closed)
+        ]
+        if not (fitting := [room for room in choices if not room.lack(shape)]):
+            size = f"{shape.cpus} core{'s' * (shape.cpus > 1)}, {shown_size(shape.memory)} of memory"
+            lacks = (
+                listed((f"{room.host} {room.lack(shape)}" for room in choices), 4)
+                or "no other hypervisor answers and is open"
+            )
+            raise InputError(
+                f"there is no room for {shape.node} ({size}, {shown_size(disk_of(shape))} of disk): {lacks}"
+            )
+        (room := min(fitting, key=lambda room: sign * room.memory)).give(shape)
+        chosen[shape.node] = room.host
+    return chosen

@@ -1,0 +1,1 @@
+"""Machines that exist already. They are borrowed, and never destroyed."""

@@ -1,0 +1,79 @@
+"""A host for libvirt's guests."""
+
+import shlex
+from typing import Annotated
+
+from pydantic import Field
+
+from batchyard.model.checks import Succeeds
+from batchyard.model.recipe import Attributes, Yields, recipe
+from batchyard.model.resources import ACCOUNT, Command, Directory, File, Package, Service, Template
+from batchyard.model.schema import matching
+from batchyard.model.secret import Form, Secret
+from batchyard.model.sites.hypervisors import Interface
+from batchyard.model.view import NodeView
+
+PKI = "/etc/pki/qemu"
+SEED = f"{PKI}/batchyard-seed"
+SECRET = "migration"
+
+
+class Settings(Attributes):
+    operators: tuple[Annotated[str, matching(ACCOUNT, "a user name")], ...] = Field(
+        default=(), description="Accounts that may use libvirt, which is as good as root. `site prepare` adds its own."
+    )
+    certificates: bool = Field(default=True, description=f"Whether to write those in {PKI}, which encrypt migrations.")
+    bridge: Interface | None = Field(default=None, description="A bridge to make. `site prepare` sets the site's.")
+    uplink: Interface | None = Field(
+        default=None, description="A spare interface for that bridge, with no address. With none, no bridge is made."
+    )
+
+
+@recipe("hypervisor", Settings)
+def hypervisor(node: NodeView, settings: Settings) -> Yields:
+    yield Package(debian="libvirt-daemon-system", el="libvirt")
+    yield Package(debian="libvirt-clients", el="libvirt-client")
+    yield Package(debian="qemu-system-x86", el="qemu-kvm")
+    yield Package(debian="qemu-utils", el="qemu-img")
+    yield Package(debian="dnsmasq-base", el="dnsmasq")
+    # A guest that came back by itself might be the old copy of a node that was fenced meanwhile.
+    guests = node.os.pick(debian="/etc/default/libvirt-guests", el="/etc/sysconfig/libvirt-guests")
+    yield Command(
+        "start no guest at boot",
+        run=f"sed -i 's/^ON_BOOT=.*/ON_BOOT=ignore/' {guests} 2>/dev/null; echo ON_BOOT=ignore >>{guests}",
+        unless=node.os.pick(debian=f"! grep -qs '^ON_BOOT=.*start' {guests}", el=f"grep -qsx ON_BOOT=ignore {guests}"),
+    )
+    for unit in ("virtlogd.socket", "libvirtd.socket"):
+        yield Service(unit)
+    for user in settings.operators:
+        member = f"id -nG {user} | tr ' ' '\\n' | grep -qx libvirt"
+        yield Command(f"let {user} use libvirt", run=f"usermod -aG libvirt {user}", unless=member)
+    if settings.certificates:
+        yield from _certificates(node.os.pick(debian="libvirt-qemu", el="qemu"))
+    if settings.bridge and settings.uplink:
+        values = {"bridge": settings.bridge, "uplink": settings.uplink}
+        unit_file = Template("/etc/systemd/system/batchyard-bridge.service", "hypervisor/bridge.service.j2", **values)
+        in_use = shlex.quote(f"{settings.uplink} has an address or is missing, and a bridge would cut the host off")
+        spare = f"ip link show {settings.uplink} && ! ip address show {settings.uplink} scope global | grep -q inet"
+        yield Command(f"find {settings.uplink} spare", run=f"echo {in_use}; false", unless=spare)
+        yield from (unit_file, Service("batchyard-bridge"))
+    if settings.bridge:
+        lacking = shlex.quote(f"make the bridge {settings.bridge}, or name a spare interface as hypervisor.uplink")
+        yield Command(
+            f"find the bridge {settings.bridge}",
+            run=f"echo {lacking}; false",
+            unless=f"test -d /sys/class/net/{settings.bridge}/bridge",
+        )
+    yield Succeeds("libvirt runs QEMU", "virsh -c qemu:///system domcapabilities --virttype qemu >/dev/null")
+
+
+def _certificates(group: str) -> Yields:
+    def secret(form: Form) -> str:
+        return str(Secret(SECRET, form))
+
+    yield Directory(PKI)
+    yield File(SEED, secret("hex"))
+    yield File(f"{PKI}/ca-cert.pem", secret("tls-authority"))
+    for side in ("server", "client"):
+        yield File(f"{PKI}/{side}-cert.pem", secret("tls-certificate"))
+        yield File(f"{PKI}/{side}-key.pem", secret("tls-key"), group=group, mode=0o640)

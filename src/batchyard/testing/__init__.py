@@ -1,0 +1,1 @@
+"""For the tests of other packages. It needs pytest."""
