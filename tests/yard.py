@@ -19,6 +19,7 @@ from batchyard.ssh.keys import KeyPair
 
 REPOSITORY = Path(__file__).resolve().parent.parent
 BIN = Path(sys.executable).parent
+SSH = shutil.which("ssh")
 ROOT = [] if os.geteuid() == 0 else ["sudo"]
 HEAD = 'Pool("head", roles=["slurm_server", "ganglia_collector"])'
 WORKERS = 'Pool("worker", roles=["slurm_worker", "ganglia_agent"], count=2)'
@@ -75,7 +76,12 @@ class Yard:
     def __exit__(self, *_):
         records = [("containers", file.parent.name) for file in self.home.glob("lab/containers/[!_]*/record.json")]
         records += [("lab", file.stem.split(".")[1]) for file in self.home.glob("lab/libvirt/etc/qemu/batchyard.*")]
+        several = {file.stem.split(".")[1] for file in self.home.glob("lab/hypervisors/*/libvirt/etc/qemu/batchyard.*")}
+        records += [("several", name) for name in several]
         shutil.rmtree(self.folder)
+        hypervisors, shared = len(list(self.home.glob("lab/hypervisors/hv*"))), self.home / "lab/hypervisors/storage"
+        site = f"provider: lab\nhypervisors: {hypervisors}\nshared_storage: {shared.exists()}\n"
+        self.write("inventories/sites/several.yaml", site)
         for site, name in records:
             self.declare('Pool("any")', site=site, name=name)
             self.batchyard("down", "--now", "-y", "--delete-data", name)
@@ -101,6 +107,12 @@ class Yard:
         file = self.write(f"private/{name}", pair.private)
         file.chmod(0o600)
         return file, pair.public
+
+    def use_ssh_config(self, text):
+        """ssh finds ~/.ssh/config by the password file alone, so a wrapper stands in for one."""
+        config = self.write("users_ssh_config", text)
+        self.write("bin/ssh", f'#!/bin/sh\nexec {SSH} -F "{config}" "$@"\n').chmod(0o755)
+        self.environment["PATH"] = f"{self.folder / 'bin'}:{os.environ['PATH']}"
 
     def start(self, *command, **options):
         environment = os.environ | self.environment
@@ -138,8 +150,9 @@ class Yard:
     def deploy(self, *words, **options):
         return self.pyinfra("deploys/cluster.py", *words, **options)
 
-    def json(self, command, *words, **options):
-        return json.loads(self.batchyard(command, "--json", *words, **options).stdout)
+    def json(self, *words, **options):
+        at = 2 if words[0] == "site" else 1
+        return json.loads(self.batchyard(*words[:at], "--json", *words[at:], **options).stdout)
 
     def changes(self, command="plan", *words, **options):
         found = self.json(command, *words, **options)["changes"]
@@ -188,8 +201,9 @@ class Yard:
     def sockets(self):
         return Path(re.search(r"/run/batchyard/\w+", self.batchyard("ssh-config").stdout)[0])
 
-    def virsh(self, *words, **options):
-        return self.run("virsh", "-c", f"qemu+unix:///system?socket={self.sockets}/libvirt-sock", *words, **options)
+    def virsh(self, *words, host="", **options):
+        uri = f"qemu+unix:///system?socket={self.sockets / host}/libvirt-sock"
+        return self.run("virsh", "-c", uri, *words, **options)
 
     def cut_power(self):
         """Kill the lab's supervisor, which takes everything in the lab with it."""

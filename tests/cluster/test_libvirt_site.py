@@ -4,20 +4,20 @@ The hypervisor is a lab of its own, with an sshd inside its network namespace.
 """
 
 import getpass
-import os
-import shutil
 import subprocess
 import sys
 
 import pytest
 
 from batchyard.images.bakery import Bakery, Order, files_of
-from batchyard.model.site import Site
+from batchyard.model.sites.hypervisors import LabSite
 from batchyard.model.system import SYSTEMS
 from batchyard.progress import Progress
 from batchyard.providers.lab import dial
 from batchyard.providers.lab.client import Lab
 from batchyard.providers.lab.machines import LabMachines
+from batchyard.providers.protocol import Means
+from batchyard.ssh.keys import Login
 from yard import ROOT, Yard, eventually
 
 # The base image's sshd, so that the host needs none. The lab's /run and /etc/passwd are its own.
@@ -39,7 +39,7 @@ def hypervisor(yard, tmp_path, monkeypatch):
     far = Yard(tmp_path / "far")
     monkeypatch.setenv("BATCHYARD_HOME", str(far.home))
     lab = Lab()
-    LabMachines("none", Site(provider="lab"), lab).open(Progress())
+    LabMachines("none", LabSite(provider="lab"), Means(lab, Login(None))).open(Progress())
     far.declare('Pool("none")', site="lab")
     (far.folder / "pool").mkdir()
     far.virsh("pool-define-as", "vms", "dir", "--target", far.folder / "pool")
@@ -55,8 +55,7 @@ def hypervisor(yard, tmp_path, monkeypatch):
     base = lab.unpack(files_of(Bakery(lab, Progress()).image(Order(SYSTEMS["debian-12"]), None)).layers)
     subprocess.run([*inside, "sh", "-ec", START_DAEMONS, "-", f"/run/lab/{base}", config, lab.sockets], check=True)
 
-    client = far.write(
-        "ssh_config",
+    yard.use_ssh_config(
         f"""
         User {getpass.getuser()}
         IdentityFile "{key}"
@@ -65,9 +64,6 @@ def hypervisor(yard, tmp_path, monkeypatch):
         ProxyUseFdpass yes
         """,
     )
-    # ssh finds ~/.ssh/config by the password file alone, so this stands in for one.
-    far.write("bin/ssh", f'#!/bin/sh\nexec {shutil.which("ssh")} -F "{client}" "$@"\n').chmod(0o755)
-    yard.environment["PATH"] = f"{far.folder / 'bin'}:{os.environ['PATH']}"
     uri = "qemu+ssh://hypervisor/system"
     site = f"provider: libvirt\nuri: {uri}\nsubnet: 10.9.0.0/28\nnat: no\n"
     site += "storage_pool: vms\nssh_key: ../../private/me\n"

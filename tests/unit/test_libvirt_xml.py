@@ -16,7 +16,7 @@ from batchyard.providers.seed import Seed
 from batchyard.providers.stored import Record, Tags
 
 RECORD = Record(cluster="c", cluster_id=str(uuid.uuid4()), head="h-1", subnet=IPv4Network("10.0.0.0/24"))
-SEED = Seed(RECORD, Shape("h-1", "10.0.0.2", 2, GIB, GIB, {"data": GIB}), ['ssh-ed25519 AAAA é: #"x'], routed=True)
+SEED = Seed(RECORD, Shape("h-1", "10.0.0.2", 2, GIB, GIB, {"data": GIB}), ['ssh-ed25519 AAAA é: #"x'], "10.0.0.1")
 ODD = "/a b/<&'\">"
 
 
@@ -31,7 +31,7 @@ def connection():
 def test_a_domain_is_valid_and_keeps_its_tags(connection, kvm, boot):
     tags = SEED.tags(Image(ODD))
     text = xml.domain(
-        "c-h-1", tags, xml.Files(ODD, ODD + "s", ODD, {"data": ODD + "d"}, *boot), "net", xml.Hardware(kvm)
+        "c-h-1", tags, xml.Files(ODD, ODD + "s", ODD, {"data": ODD + "d"}, *boot), ("network", "net"), xml.Hardware(kvm)
     )
     kind = 'type="kvm"' if kvm else 'type="qemu"'
     # The test driver has its own type, and offers only 32-bit guests.

@@ -107,7 +107,7 @@ def test_addresses_are_distinct_and_never_move(generations):
     subnet, held = IPv4Network("10.0.0.0/28"), {}
     for nodes in generations:
         held = {node: held[node] for node in nodes if node in held}
-        addresses = layout.assign_addresses(nodes, subnet, held)
+        addresses = layout.assign_addresses(nodes, layout.usable(subnet), held)
         assert held.items() <= addresses.items()
         assert len(set(addresses.values())) == len(nodes)
         assert set(addresses.values()) <= {str(address) for address in list(subnet.hosts())[1:]}

@@ -17,12 +17,17 @@ LEDGER = "format 1\nuid alice 10000\nsecret munge abc\nproven w-1 2 8 ssh-ed2551
 MANIFEST = '{"format": 1, "owned": {"file /etc/munge/munge.key": "secret"}}'
 TAGS = """{"format": 1, "cluster": "c", "cluster_id": "i", "node": "w-1", "address": "10.0.0.3", "image": "k",
     "host_key": "ssh-ed25519 A", "cpus": 1, "memory": 1, "disk": 1, "volumes": ["data"],
-    "system": "debian-12", "made": 2.5, "baked": 1.5}"""
+    "system": "debian-12", "made": 2.5, "baked": 1.5, "life": 1}"""
 RECORD = """{"format": 1, "cluster": "c", "cluster_id": "i", "head": "h-1", "subnet": "10.0.0.0/24",
     "addresses": {"h-1": "10.0.0.2"}, "disks": ["d"], "volumes": ["v"], "sizes": {"h-1.data": 9},
     "members": ["h-1"], "leaving": ["w-2"], "drained": {"w-1": "why"},
     "images": {"w": {"on_trial": true, "rolled_back": false, "rejected": "", "since": 3, "previous": null, "current":
-        {"key": "k", "system": "debian-12", "layers": ["b", "k"], "disk": "d", "edition": "e", "at": 1.5}}},
+        {"key": "k", "system": "debian-12", "layers": ["b", "k"], "disk": "d", "edition": "e", "at": 1.5,
+         "origin": "ami-1"}}},
+    "used": ["h-1.data"], "away": {"w-1": "far"}, "subnets": {"far": "10.1.0.0/24"}, "endpoint": "192.0.2.1",
+    "neighbours": ["10.1.0.0/24"], "borrowed": {}, "generation": 7, "here": "hv1",
+    "placement": {"hosts": {"h-1": "hv1"}, "moving": {"h-1": "hv2"}, "fenced": ["hv3"], "closed": ["hv4"],
+        "lives": {"w-1": 1}, "cpu": "<cpu/>"},
     "revision": {"digest": "d", "commit": "c", "uncommitted": {"f": ""}, "earlier": ["e"], "clone": "x", "by": "a@b",
         "at": 3}}"""
 HOLDER = """{"format": 1, "cluster": "c", "cluster_id": "t", "who": "a@b", "doing": "up", "since": 1, "machine": "m",

@@ -8,7 +8,7 @@ from typing import Any
 from batchyard.lifecycle.sites import Sites
 from batchyard.model import layout
 from batchyard.model.errors import InputError, listed
-from batchyard.providers.protocol import Observation, Provider, SiteUnreachableError
+from batchyard.providers.protocol import NoRoomError, Observation, Provider, SiteUnreachableError
 from batchyard.providers.stored import Record
 
 
@@ -33,7 +33,7 @@ def addresses_at(
     if site.borrows:
         given = {**seen.offered, **held}
         if lacking := [node for node in nodes if node not in given]:
-            raise InputError(f"{site.source.at('machines')}: the site has no machine for {listed(lacking)}")
+            raise NoRoomError(f"{site.source.at('machines')}: the site has no machine for {listed(lacking)}")
         return {node: given[node] for node in nodes}
     span, taken = site.span(subnet), {*seen.taken, *held.values()}
     for node in nodes:
@@ -42,7 +42,7 @@ def addresses_at(
             held[node] = address
     given = layout.assign_addresses(nodes, span, held, seen.taken)
     if len(given) < len(nodes):
-        raise InputError(
+        raise NoRoomError(
             f"{site.source.at('addresses' if site.addresses else 'subnet')}: {site.addresses or subnet} is too small "
             f"for {len(nodes)} nodes, counting those to remove{' and those of other clusters' * bool(seen.taken)}"
         )

@@ -53,13 +53,18 @@ def choose_members(
     return [node for node in slots if node in chosen]
 
 
-def intend(live: LiveCluster, add: Collection[str], give_up: Collection[str]) -> None:
-    """Record who is to come and go, once that is known to be possible. Any later `up` can then finish the work."""
+def checked_intent(live: LiveCluster, add: Collection[str], give_up: Collection[str]) -> dict[str, tuple[str, ...]]:
+    """The record's fields for who is to come and go, or a refusal."""
     members, leaving = {*live.members, *add}.difference(give_up), {*live.record.leaving, *give_up}.difference(add)
     fields = {"members": tuple(sorted(members)), "leaving": tuple(sorted(leaving))}
     with live.supposing(**fields):
         check(live, add)
-    live.amend(**fields)
+    return fields
+
+
+def intend(live: LiveCluster, add: Collection[str], give_up: Collection[str]) -> None:
+    """Once it is recorded, any later `up` can finish the work."""
+    live.amend(**checked_intent(live, add, give_up))
 
 
 def scale(

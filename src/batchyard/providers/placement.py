@@ -4,9 +4,9 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from batchyard.model.errors import InputError, listed
+from batchyard.model.errors import listed
 from batchyard.model.schema import shown_size
-from batchyard.providers.protocol import Shape
+from batchyard.providers.protocol import NoRoomError, Shape
 
 
 @dataclass
@@ -64,7 +64,7 @@ def place(
                 listed((f"{room.host} {room.lack(shape)}" for room in choices), 4)
                 or "no other hypervisor answers and is open"
             )
-            raise InputError(
+            raise NoRoomError(
                 f"there is no room for {shape.node} ({size}, {shown_size(disk_of(shape))} of disk): {lacks}"
             )
         (room := min(fitting, key=lambda room: sign * room.memory)).give(shape)

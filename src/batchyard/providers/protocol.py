@@ -23,6 +23,10 @@ class SiteUnreachableError(BatchyardError):
     """The site did not answer. Its machines are unknown, not absent."""
 
 
+class NoRoomError(InputError):
+    """The site is full."""
+
+
 def foreign(what: str, name: str, place: str) -> InputError:
     return InputError(
         f'the {what} "{name}" {place} is not this cluster\'s, so it was left untouched.\n'

@@ -72,7 +72,7 @@ def _certificates(group: str) -> Yields:
         return str(Secret(SECRET, form))
 
     yield Directory(PKI)
-    yield File(SEED, secret("hex"))
+    yield File(SEED, secret("hex"), mode=0o600)
     yield File(f"{PKI}/ca-cert.pem", secret("tls-authority"))
     for side in ("server", "client"):
         yield File(f"{PKI}/{side}-cert.pem", secret("tls-certificate"))

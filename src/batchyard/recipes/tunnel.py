@@ -34,6 +34,7 @@ def tunnel(node: NodeView, settings: Attributes) -> Yields:
         key=_key(node.name, public=False),
         port=TUNNEL_PORT if node.is_head else 0,
         peers=peers,
+        mode=0o600,
         phase="join" if node.is_head else "configure",
     )
     # The first line is the node's own address and part; each further one leads into the tunnel.

@@ -1,7 +1,9 @@
 """Carries out a cycle's orders, under the lock. Each step that destroys drains and looks again first."""
 
 import time
+from bisect import bisect_left
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 from batchyard.lifecycle import images, machines, proof
 from batchyard.lifecycle.decide import decide
@@ -9,11 +11,14 @@ from batchyard.lifecycle.drain import drain, occupied, stop_admission, write_off
 from batchyard.lifecycle.live import LiveCluster
 from batchyard.lifecycle.outcome import Outcome
 from batchyard.lifecycle.rebuild import Replacement
-from batchyard.lifecycle.scale import intend
+from batchyard.lifecycle.scale import checked_intent, intend
 from batchyard.lifecycle.up import carry_out, check
-from batchyard.model.errors import InputError
+from batchyard.model.errors import BatchyardError
 from batchyard.model.layout import pool_of
+from batchyard.providers.protocol import NoRoomError
 from batchyard.watch.decide import FAILING, IDLE, OLD, Orders, next_try
+from batchyard.watch.decide import decide as decide_cycle
+from batchyard.watch.look import look
 from batchyard.watch.world import Memory, Setback
 
 
@@ -33,7 +38,8 @@ def act(live: LiveCluster, orders: Orders, memory: Memory) -> Iterator[tuple[str
         "renew": lambda live, nodes: _replace(live, nodes, OLD, 0),
     }
     for action, step in steps.items():
-        if nodes := getattr(orders, action):
+        batches = _with_room(live, orders.start, memory) if action == "start" else [getattr(orders, action)]
+        for nodes in filter(None, batches):
             outcome = Outcome()
             with outcome.catching(*nodes):
                 outcome.add(step(live, nodes))
@@ -104,11 +110,38 @@ def _remove(live: LiveCluster, nodes: list[str]) -> Outcome:
 
 
 def _start(live: LiveCluster, nodes: list[str]) -> Outcome:
-    """As many of them as the site has room for."""
-    try:
-        intend(live, nodes, [])
-    except InputError:
-        if len(nodes) == 1:
-            raise
-        return _start(live, nodes[: len(nodes) // 2])
+    intend(live, nodes, [])
     return _converge(live, nodes)
+
+
+def _fitting(live: LiveCluster, nodes: list[str]) -> list[str]:
+    """As many of them as their site has room for."""
+    causes = []
+
+    def is_too_many(count: int) -> bool:
+        try:
+            checked_intent(live, nodes[:count], [])
+        except BatchyardError as error:  # `_start` reports any other cause
+            causes.append(error)
+            return isinstance(error, NoRoomError)
+        return False
+
+    if not is_too_many(len(nodes)):
+        return nodes
+    most = bisect_left(range(1, len(nodes)), True, key=is_too_many)
+    live.progress.say(f'The site "{live.sites.site_of(nodes[0])}" is full: {causes[0]}')
+    return nodes[:most]
+
+
+def _with_room(live: LiveCluster, nodes: list[str], memory: Memory) -> Iterator[list[str]]:
+    """The caller starts each batch. What a pool could not start spills to the next that will do."""
+    passed: set[str] = set()
+    while nodes:
+        for group in live.sites.by_site(nodes).values():
+            yield _fitting(live, group)
+        if not (short := {pool_of(node) for node in nodes if live.state(node) != "running"}):
+            return
+        passed |= short
+        world = look(live)
+        pools = {name: replace(pool, grows=pool.grows and name not in passed) for name, pool in world.pools.items()}
+        nodes = decide_cycle(replace(world, pools=pools), memory.model_copy(deep=True)).orders.start

@@ -50,8 +50,11 @@ def workers_for(
     pools: Iterable[PoolFacts],
     free_slots: Mapping[str, Sequence[str]],
 ) -> list[str]:
-    """First fit, in the order of the queue, on the smallest pool that will do. A job gets all its nodes or none."""
-    pools = sorted(pools, key=lambda pool: (pool.cores, pool.memory))
+    """First fit, in the order of the queue, on the first site's smallest pool that will do.
+
+    A job gets all its nodes or none.
+    """
+    pools = sorted(pools, key=lambda pool: (pool.rank, pool.cores, pool.memory))
     free = {pool.name: dict.fromkeys(free_slots[pool.name]) for pool in pools}
     open_rooms, started = dict.fromkeys(room for room in rooms if room.cores > 0), []
     for demand, count in Counter(demands).items():

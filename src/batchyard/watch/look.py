@@ -20,11 +20,12 @@ from batchyard.watch.world import Memory, NodeFacts, PoolFacts, World
 _MEMORY = f"{STATE}/batchyard/watch"
 
 
-def _pool(profile: Profile, system: str) -> PoolFacts:
+def _pool(profile: Profile, system: str, sites: list[str]) -> PoolFacts:
     pool = profile.pool
     features = frozenset([pool.name, *getattr(profile.settings.get(system), "properties", ())])
     grows = pool.is_elastic and profile.is_worker and not profile.volumes
-    return PoolFacts(pool.name, *pool.count, pool.cpus, pool.memory, features, profile.settings["watch"], grows)
+    settings, rank = profile.settings["watch"], sites.index(profile.site.name)
+    return PoolFacts(pool.name, *pool.count, pool.cpus, pool.memory, features, settings, grows, rank)
 
 
 def look(live: LiveCluster) -> World:
@@ -66,7 +67,7 @@ def look(live: LiveCluster) -> World:
     vitals = confirm_deaths(live, ask(live, suspects), now.workers)
     return World(
         time.time(),
-        {name: _pool(profile, system) for name, profile in profiles.items()},
+        {name: _pool(profile, system, list(live.blueprint.sites)) for name, profile in profiles.items()},
         [replace(node, vitals=vitals.get(node.name)) for node in nodes],
         now.jobs,
         slots[live.head].settings["watch"].dead_share,

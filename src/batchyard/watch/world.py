@@ -22,6 +22,7 @@ class PoolFacts:
     features: frozenset[str]
     settings: Settings
     grows: bool  # an elastic pool of workers that keep no data
+    rank: int = 0  # of its site. The head's is filled first.
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from typing import Literal
 
 from batchyard.model.errors import BatchyardError, InputError, listed, unknown
 from batchyard.model.schema import shown_size
-from batchyard.providers.protocol import Entry, Shape
+from batchyard.providers.protocol import Entry, NoRoomError, Shape
 from batchyard.providers.stored import Tags
 
 PREFIX = "batchyard:"
@@ -20,7 +20,7 @@ SSH_FROM = Entry(
 Labels = Mapping[str, str]
 
 
-class QuotaError(InputError):
+class QuotaError(NoRoomError):
     """The cloud has no room, by the account's quota or its own capacity."""
 
 

@@ -49,7 +49,7 @@ class LabHypervisor(Hypervisor):
         self._log = self._folder / "libvirt/libvirtd.log"
         uri = f"qemu+unix:///system?socket={lab.sockets / name if number else lab.sockets}/libvirt-sock"
         pool = "shared" if number and site.shared_storage else "default"
-        super().__init__(Connection(uri, name), Names(cluster), pool, f"192.168.255.{number}")
+        super().__init__(Connection(uri, name, 30 if number else None), Names(cluster), pool, f"192.168.255.{number}")
         self.volume_owner = os.getuid(), os.getgid()
         # libvirt takes only a network file system for shared.
         self.migration_flags = libvirt.VIR_MIGRATE_UNSAFE * site.shared_storage
@@ -59,6 +59,9 @@ class LabHypervisor(Hypervisor):
         return self.daemon not in self._lab.running()
 
     def power_on(self) -> None:
+        """One of several that runs is not waited for: it may be silent, which must block nothing else."""
+        if self._number and not self.is_stopped:
+            return
         if self.is_stopped:
             for folder in (self._log.parent, self._storage_folder):
                 folder.mkdir(parents=True, exist_ok=True)

@@ -135,9 +135,7 @@ class Static(Provider[StaticSite]):
         cpus, memory = survey(link, shape.address, image.system, self._record)
         for name in shape.volumes:
             if (volume := f"{shape.node}:/srv/{name}") not in self._record.volumes:
-                if link.run(
-                    line("find", f"/srv/{name}/", "-mindepth", 1, "!", "-name", "lost+found", "-print", "-quit")
-                ).out:
+                if link.run(line("find", f"/srv/{name}/", "!", "-type", "d", "-print", "-quit")).out:
                     raise InputError(
                         f"/srv/{name} on {shape.node} holds files that are not this cluster's; move them away"
                     )

@@ -1,0 +1,84 @@
+"""`provider: static`, a bastion and `site prepare`, on naked containers that batchyard has no key for."""
+
+import pytest
+
+from outside import PASSWORD, outside
+from yard import eventually
+
+NODES = ("head-1", "worker-1", "worker-2")
+POOLS = ('Pool("head", roles=["slurm_server"])', 'Pool("worker", roles=["slurm_worker"], count=2)')
+
+
+def failures(yard, site, status=1):
+    checks = yard.json("site", "check", site, status=status)["checks"]
+    return {check["name"]: check["detail"] for check in checks if not check["ok"]}
+
+
+@pytest.mark.long
+def test_existing_machines_become_a_cluster_and_are_given_back(yard, tmp_path):
+    with outside(yard, tmp_path, *NODES) as far:
+        yard.declare(*POOLS, site="metal", users={"alice": {}})
+        yard.write("keys/me.pub", far.public_key)
+        machines = [f"{node}={far.tags[node].address}" for node in NODES]
+        keys = ["user=admin", "gateway=door", "containers=true", f"ssh_key={far.key}", f"subnet={far.subnet}"]
+        yard.batchyard("site", "init", "static", "metal", *machines, *keys)
+
+        assert "shows the unknown host key" in failures(yard, "metal")["machine head-1"]
+        for node in NODES:
+            far.know(node)
+        far.let_in("worker-2")  # by key, and the others by password
+        assert "Set BATCHYARD_PASSWORD" in failures(yard, "metal")["machine worker-2"]
+        yard.environment["BATCHYARD_PASSWORD"] = "wrong"
+        said = failures(yard, "metal")
+        assert "does not accept the password" in said["machine head-1"] and "sudo" in said["machine worker-2"]
+        yard.environment["BATCHYARD_PASSWORD"] = PASSWORD
+        assert failures(yard, "metal", status=0) == {}
+        assert yard.changes() and far.on("worker-1", "ls /var/lib/batchyard") == "shared"
+        before = far.on("worker-1", "cat /etc/ssh/sshd_config /etc/hosts")
+
+        logins = "journalctl -u ssh | grep -c Accepted"
+        eventually(lambda: far.on("door-1", "pgrep -cu admin sshd || :") == "0")
+        earlier = int(far.on("door-1", logins))
+        assert "a job ran on worker-1, worker-2" in yard.deploy("-y").all
+        assert int(far.on("door-1", logins)) == earlier + 1
+        del yard.environment["BATCHYARD_PASSWORD"]
+        assert yard.changes() == set()
+        assert yard.on("worker-2", "hostname") == "worker-2"
+
+        far.on("worker-1", "touch /root/own")
+        yard.environment["BATCHYARD_PASSWORD"] = PASSWORD
+        assert "worker-1" in yard.json("rebuild", "-y", "worker-1")["proven"]
+
+        far.switch_off("worker-2")
+        assert yard.json("status", status=1)["nodes"][2]["machine"] == "unknown"
+        assert "nothing was destroyed" in yard.batchyard("down", "-y", status=1).stderr
+        yard.declare(POOLS[0], POOLS[1].replace("2", "1"), site="metal", users={"alice": {}})
+        yard.batchyard("rebuild", "-y", "--fenced", "worker-2")
+
+        yard.on("head-1", "echo kept >file", user="alice")
+        yard.batchyard("down", "-y")
+        assert far.on("worker-1", "cat /etc/ssh/sshd_config /etc/hosts") == before
+        assert far.on("worker-1", "pgrep slurmd; id -u alice; ls /etc/munge; ls /root") == "own"
+        assert far.on("head-1", "cat /srv/data/home/alice/file") == "kept"
+        yard.batchyard("down", "-y", "--delete-data", "demo")
+        assert far.on("head-1", "find /srv -type f") == ""
+
+
+@pytest.mark.long
+def test_naked_hosts_become_hypervisors(yard, tmp_path):
+    with outside(yard, tmp_path, "hv-1") as far:
+        yard.declare('Pool("node")', site="new")
+        yard.write("keys/me.pub", far.public_key)
+        far.know("hv-1")
+        far.let_in("hv-1")
+        site = f"provider: libvirt\nuri: qemu+ssh://hv-1/system\nsubnet: 10.9.0.0/28\nnat: no\nssh_key: {far.key}\n"
+        yard.write("inventories/sites/new.yaml", site)
+        assert "batchyard site prepare new" in failures(yard, "new")["hypervisor hv-1"]
+        yard.environment["BATCHYARD_PASSWORD"] = PASSWORD
+        assert ("hv-1", "install", "package qemu-utils") in yard.changes("site", "prepare", "new", "--dry")
+        assert far.on("hv-1", "command -v virsh || :") == ""
+        assert yard.changes("site", "prepare", "new")
+        assert yard.changes("site", "prepare", "new") == set()
+        del yard.environment["BATCHYARD_PASSWORD"]
+        assert failures(yard, "new", status=0) == {}
+        assert far.on("hv-1", "virsh list --all --name; ls /var/lib/libvirt/images") == ""

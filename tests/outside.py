@@ -1,0 +1,103 @@
+"""Machines that are somebody else's: naked containers in a lab of their own, behind the bastion `door`."""
+
+import subprocess
+import sys
+from contextlib import contextmanager
+from dataclasses import replace
+
+import pytest
+
+from batchyard.images.bakery import Bakery, Order, files_of
+from batchyard.lifecycle.scratch import log_in
+from batchyard.model.sites.hypervisors import ContainerSite
+from batchyard.model.system import SYSTEMS
+from batchyard.progress import Progress
+from batchyard.providers.lab import dial
+from batchyard.providers.lab.client import Lab
+from batchyard.ssh.link import line
+from batchyard.tasks import each
+from batchyard.testing.contract import Bench
+from yard import ROOT, Yard
+
+PASSWORD = "it's a $ecret"
+# As after an installation: root cannot log in, and `admin` has a password and sudo.
+AS_INSTALLED = f"""
+useradd -mG sudo admin
+{line("echo", f"admin:{PASSWORD}")} | chpasswd
+echo 'PermitRootLogin no' >/etc/ssh/sshd_config.d/first-boot.conf
+rm -r /etc/ssh/authorized_keys
+systemctl reload ssh
+"""
+
+
+class Outside:
+    def __init__(self, yard, base):
+        self.yard, self._far = yard, Yard(base / "outside")
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("BATCHYARD_HOME", str(self._far.home))
+            self.lab = Lab()
+        self.image = files_of(Bakery(self.lab, Progress()).image(Order(SYSTEMS["debian-12"], label="the base"), None))
+        self.bench = Bench(ContainerSite(provider="containers"), self.image, lab=self.lab)
+        self.tags, self._links = {}, {}
+        self.key, self.public_key = yard.key("me")
+        self.known_hosts = yard.write("known_hosts", "")
+
+    def boot(self, *names):
+        """The first has a data volume, whose `home` all containers see."""
+        shape = self.bench.shape
+        made = [
+            self.bench.create(replace(shape, node=name, volumes={"data": 1} if name == names[0] else {}))
+            for name in (*names, "door-1")
+        ]
+        for machine, link in zip(
+            made, each(made, lambda one: log_in(self.bench.provider, one, own_system=False)), strict=True
+        ):
+            self.tags[link.name], self._links[link.name] = machine.tags, link
+            link.script(AS_INSTALLED, "become its owner's")
+        self.let_in("door-1")
+        self.know("door-1")
+        settings = f"""
+Host door
+  HostName {self.tags["door-1"].address}
+  ProxyCommand {sys.executable} {dial.__file__} {self.lab.sockets}/control %h 22
+  ProxyUseFdpass yes
+Host *
+  User admin
+  IdentityFile "{self.key}"
+  UserKnownHostsFile "{self.known_hosts}"
+"""
+        aliases = [f"Host {name}\n  HostName {self.tags[name].address}\n  ProxyJump door\n" for name in names]
+        self.yard.use_ssh_config("".join([*aliases, settings]))
+
+    @property
+    def subnet(self):
+        return self.bench.provider.observe().record.subnet
+
+    def on(self, name, script):
+        """As root, over a connection from before root was locked out."""
+        return self._links[name].script(script, "do that").strip()
+
+    def let_in(self, name):
+        self.on(name, f"mkdir -p /home/admin/.ssh; echo {self.public_key} >/home/admin/.ssh/authorized_keys")
+
+    def know(self, name):
+        with self.known_hosts.open("a") as file:
+            file.write(f"{self.tags[name].address} {self.tags[name].host_key}\n")
+
+    def switch_off(self, name):
+        self.lab.run("kill", f"containers/contract/machines/{name}")
+
+    def close(self):
+        self._far.cut_power()
+        self.lab.close()
+        subprocess.run([*ROOT, "rm", "-rf", self._far.folder.parent, self.lab.sockets], check=True)
+
+
+@contextmanager
+def outside(yard, base, *names):
+    made = Outside(yard, base)
+    try:
+        made.boot(*names)
+        yield made
+    finally:
+        made.close()
