@@ -87,7 +87,7 @@ class ProviderContract:
         contenders = [(bench.another().locks, _holder()) for _ in range(4)]
         won: list[bool] = []
         while not any(won):
-            won = each(contenders, lambda pair: pair[0].take(pair[1]))
+            won = each(contenders, lambda pair: pair[0].take(pair[1]), 1 if won else None)  # all at once may all lose
         assert sum(won) == 1
         (locks, holder), (others, late) = contenders[won.index(True)], contenders[won.index(False)]
         others.drop(late)
