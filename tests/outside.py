@@ -12,6 +12,7 @@ from batchyard.lifecycle.scratch import log_in
 from batchyard.model.sites.hypervisors import ContainerSite
 from batchyard.model.system import SYSTEMS
 from batchyard.progress import Progress
+from batchyard.providers import containers
 from batchyard.providers.lab import dial
 from batchyard.providers.lab.client import Lab
 from batchyard.ssh.link import line
@@ -97,7 +98,9 @@ Host *
 def outside(yard, base, *names):
     made = Outside(yard, base)
     try:
-        made.boot(*names)
+        with pytest.MonkeyPatch.context() as patch:  # libvirt asks polkit
+            patch.setattr(containers, "LAB_MASKS", containers.LAB_MASKS.replace("mask=dbus", "wants=dbus"))
+            made.boot(*names)
         yield made
     finally:
         made.close()

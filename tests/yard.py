@@ -110,7 +110,7 @@ class Yard:
 
     def use_ssh_config(self, text):
         """ssh finds ~/.ssh/config by the password file alone, so a wrapper stands in for one."""
-        config = self.write("users_ssh_config", text)
+        config = self.write("../ssh_config", text).resolve()  # ProxyJump fails on a path with a space
         self.write("bin/ssh", f'#!/bin/sh\nexec {SSH} -F "{config}" "$@"\n').chmod(0o755)
         self.environment["PATH"] = f"{self.folder / 'bin'}:{os.environ['PATH']}"
 

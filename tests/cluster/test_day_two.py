@@ -85,7 +85,9 @@ def test_dead_workers_leave_their_evidence_and_their_jobs_run_again_or_are_repor
 @pytest.mark.parametrize("how", ["alive", pytest.param("dead", marks=long)])
 def test_a_new_head_has_the_homes_the_queue_and_the_secrets(site, how):
     running, queued = site.run("worker-1", f"{how}-running"), site.start("worker-1", f"{how}-queued")
-    site.on("worker-2", f"cd /home/alice; systemd-run --uid alice -d flock {how}.lock sh -c '{HOLD.format(how)}'")
+    holding = f"flock {how}.lock sh -c '{HOLD.format(how)}'"
+    site.on("worker-2", f"systemd-run --uid alice --working-directory /home/alice {holding}")
+    eventually(lambda: site.head(f"cat /home/alice/{how}.open") == "before")
     ledger, before = site.head("grep -v ^proven /srv/state/batchyard/ledger"), site.machines()
     if how == "dead":
         site.head("sleep 6; sync")  # Slurm saves its queue every few seconds

@@ -58,7 +58,7 @@ def test_existing_machines_become_a_cluster_and_are_given_back(yard, tmp_path):
         yard.on("head-1", "echo kept >file", user="alice")
         yard.batchyard("down", "-y")
         assert far.on("worker-1", "cat /etc/ssh/sshd_config /etc/hosts") == before
-        assert far.on("worker-1", "pgrep slurmd; id -u alice; ls /etc/munge; ls /root") == "own"
+        assert far.on("worker-1", "pgrep slurmd || id -u alice || ls /etc/munge; ls /root") == "own"
         assert far.on("head-1", "cat /srv/data/home/alice/file") == "kept"
         yard.batchyard("down", "-y", "--delete-data", "demo")
         assert far.on("head-1", "find /srv -type f") == ""

@@ -59,7 +59,7 @@ def test_nodes_are_spread_and_each_host_has_only_its_image(site):
         assert len([name for name in site.far.files(host) if name.endswith("M.qcow2")]) == 1
     assert site.on("head-1", "cat /sys/class/net/eth0/address") == "02:ff:c0:a8:ff:32"
     assert "must stay apart" in site.yard.batchyard("migrate", "worker-1", hosts["worker-2"], status=2).stderr
-    assert 'did you mean "hv' in site.yard.batchyard("migrate", "worker-1", "hv4", status=2).stderr
+    assert "known: hv1, hv2, hv3" in site.yard.batchyard("migrate", "worker-1", "hv4", status=2).stderr
 
 
 def test_a_job_runs_on_while_its_worker_and_its_head_move(site):

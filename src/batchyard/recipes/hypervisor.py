@@ -31,11 +31,13 @@ class Settings(Attributes):
 
 @recipe("hypervisor", Settings)
 def hypervisor(node: NodeView, settings: Settings) -> Yields:
-    yield Package(debian="libvirt-daemon-system", el="libvirt")
+    yield (daemon := Package(debian="libvirt-daemon-system", el="libvirt"))
     yield Package(debian="libvirt-clients", el="libvirt-client")
     yield Package(debian="qemu-system-x86", el="qemu-kvm")
     yield Package(debian="qemu-utils", el="qemu-img")
     yield Package(debian="dnsmasq-base", el="dnsmasq")
+    # libvirt asks polkit, whose new account a D-Bus that runs does not know.
+    yield Command("reload D-Bus", run="systemctl try-reload-or-restart dbus", on_change=[daemon])
     # A guest that came back by itself might be the old copy of a node that was fenced meanwhile.
     guests = node.os.pick(debian="/etc/default/libvirt-guests", el="/etc/sysconfig/libvirt-guests")
     yield Command(
@@ -43,11 +45,13 @@ def hypervisor(node: NodeView, settings: Settings) -> Yields:
         run=f"sed -i 's/^ON_BOOT=.*/ON_BOOT=ignore/' {guests} 2>/dev/null; echo ON_BOOT=ignore >>{guests}",
         unless=node.os.pick(debian=f"! grep -qs '^ON_BOOT=.*start' {guests}", el=f"grep -qsx ON_BOOT=ignore {guests}"),
     )
+    yield Directory("/var/lib/libvirt/dnsmasq")  # libvirt 9 writes here even for a network with no dnsmasq
     for unit in ("virtlogd.socket", "libvirtd.socket"):
         yield Service(unit)
     for user in settings.operators:
         member = f"id -nG {user} | tr ' ' '\\n' | grep -qx libvirt"
         yield Command(f"let {user} use libvirt", run=f"usermod -aG libvirt {user}", unless=member)
+        yield Succeeds(f"{user} reaches libvirt", f"runuser -u {user} -- virsh -c qemu:///system version")
     if settings.certificates:
         yield from _certificates(node.os.pick(debian="libvirt-qemu", el="qemu"))
     if settings.bridge and settings.uplink:

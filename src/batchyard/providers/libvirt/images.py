@@ -96,6 +96,12 @@ class Shelf:
         self.mark(name)
 
 
+def _link(host: Hypervisor, name: str, file: Path | None) -> bool:
+    if is_linked := bool(file and file.exists() and host.link_in(name, file)):
+        Shelf(host).mark(name)
+    return is_linked
+
+
 class Carrier:
     """From the site's repository, else from this machine's cache, else from another hypervisor."""
 
@@ -110,21 +116,16 @@ class Carrier:
         def work() -> None:
             with host.pool_turn:
                 present = Shelf(host).whole()
-                for name, file in files.items():
-                    if name not in present:
-                        self._bring(host, name, file if file and file.exists() else None)
+                lacking = {name: file for name, file in files.items() if name not in present}
+                if copies := [name for name, file in lacking.items() if not _link(host, name, file)]:
+                    self._progress.step(f"image for {host.name}", f"copying {key_of(copies[0])}")
+                    for name in copies:
+                        file = given if (given := lacking[name]) and given.exists() else None
+                        if not self._from_repository(host, name, file):
+                            self._put(Shelf(host), name, file)
+                    self._progress.step(f"image for {host.name}", "done", last=True)
 
         self._once((host.name, *files), work)
-
-    def _bring(self, host: Hypervisor, name: str, file: Path | None) -> None:
-        shelf = Shelf(host)
-        if file and host.link_in(name, file):
-            shelf.mark(name)
-            return
-        self._progress.step(f"image for {host.name}", f"copying {key_of(name)}")
-        if not self._from_repository(host, name, file):
-            self._put(shelf, name, file)
-        self._progress.step(f"image for {host.name}", "done", last=True)
 
     def _from_repository(self, host: Hypervisor, name: str, file: Path | None) -> bool:
         if not self._repository:

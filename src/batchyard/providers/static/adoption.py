@@ -51,10 +51,10 @@ def adopt(link: Link, record: Record, admin_keys: Sequence[str], volumes: Collec
 
     steps = [
         "install -dm700 /var/lib/batchyard /var/lib/batchyard/originals",
-        "mkdir -p /etc/batchyard /etc/ssh/authorized_keys",
+        "mkdir -p /var/lib/batchyard/originals/etc/ssh /etc/batchyard /etc/ssh/authorized_keys",
         write("/etc/ssh/authorized_keys/root", admin_keys),
         write("/etc/batchyard/volumes", volumes),
-        f"[ -e /var/lib/batchyard/originals{_CONFIG} ] || cp -a --parents -t /var/lib/batchyard/originals {_CONFIG}",
+        f"[ -e /var/lib/batchyard/originals{_CONFIG} ] || cp -a {_CONFIG} /var/lib/batchyard/originals{_CONFIG}",
         write(f"{_CONFIG}.new", _FIRST_LINES),
         f"/usr/sbin/sshd -t -f {_CONFIG}.new",
         f"mv -Z {_CONFIG}.new {_CONFIG}",
