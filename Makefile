@@ -3,8 +3,8 @@ INVENTORY ?= inventories/sclab.py
 BIN := .venv/bin
 # Tests spend much of their time waiting for daemons, so several files run at once, the slowest first.
 # Each has a process of its own: pytest-xdist does not work under gevent.
-SLOWEST := $(patsubst %,tests/cluster/test_%.py,day_two chaos main_path watch batch_contract day_to_day upgrade backup torque naked_images)
-SUITES := $(SLOWEST) $(filter-out $(SLOWEST),$(wildcard tests/cluster/test_*.py tests/node/test_*.py)) tests/unit
+SLOWEST := $(patsubst %,tests/cluster/test_%.py,day_two chaos main_path hypervisors watch batch_contract day_to_day upgrade backup torque naked_images)
+SUITES := $(SLOWEST) $(filter-out $(SLOWEST),$(wildcard tests/cluster/test_*.py tests/clouds/test_*.py tests/node/test_*.py)) tests/unit
 RUN_SUITES := $(MAKE) --no-print-directory --jobs=3 --keep-going --output-sync=target $(SUITES)
 CAMPAIGNS := chaos-slurm chaos-torque chaos-htcondor
 SHELL_FILES := .ci/run $(shell find src templates tests -name '*.sh' -o -name '*.sh.j2')

@@ -78,7 +78,11 @@ class Yard:
         records += [("lab", file.stem.split(".")[1]) for file in self.home.glob("lab/libvirt/etc/qemu/batchyard.*")]
         several = {file.stem.split(".")[1] for file in self.home.glob("lab/hypervisors/*/libvirt/etc/qemu/batchyard.*")}
         records += [("several", name) for name in several]
+        parts = [name for _, name in records if "-at-" in name]  # they go with their clusters
+        records = [(site, name) for site, name in records if name not in parts]
         shutil.rmtree(self.folder)
+        for name in parts:
+            self.write(f"inventories/sites/{name.partition('-at-')[2]}.yaml", "provider: lab")
         hypervisors, shared = len(list(self.home.glob("lab/hypervisors/hv*"))), self.home / "lab/hypervisors/storage"
         site = f"provider: lab\nhypervisors: {hypervisors}\nshared_storage: {shared.exists()}\n"
         self.write("inventories/sites/several.yaml", site)

@@ -27,8 +27,9 @@ from batchyard import File, Link, Package, recipe
 @recipe("vendor")
 def vendor(node, settings):
     yield Package("cloud-init")
+    wants = "/etc/systemd/system/cloud-init.target.wants"
     for unit in ("cloud-init-local.service", "cloud-init.service", "cloud-config.service", "cloud-final.service"):
-        yield Link(f"/etc/systemd/system/cloud-init.target.wants/{unit}", f"/lib/systemd/system/{unit}", phase="install")
+        yield Link(f"{wants}/{unit}", f"/lib/systemd/system/{unit}", phase="install")
     pin = "datasource_list: [NoCloud]\\nnetwork: {config: disabled}\\n"
     yield File("/etc/cloud/cloud.cfg.d/99-test.cfg", pin, phase="install")
     yield File("/etc/ssh/sshd_config.d/first-boot.conf", "", phase="install")

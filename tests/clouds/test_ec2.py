@@ -153,6 +153,7 @@ def test_site_init_finds_the_network_and_the_image_and_writes_no_credential(yard
 def test_a_cluster_from_baking_to_deletion(yard, cloud, tmp_path):
     pools = 'Pool("head", roles=["slurm_server"])', 'Pool("worker", roles=["slurm_worker"], count=2)'
     project(yard, cloud, *pools, containers=True)
+    yard.environment["BATCHYARD_CACHE"] = str(tmp_path / "cache")  # which is pruned
     with closing(Machines(cloud, tmp_path)) as machines:
         assert "login" in {check["name"] for check in yard.json("site", "check", "aws")["checks"]}
         assert "a job ran on worker-1, worker-2" in yard.deploy("-y").all
@@ -173,5 +174,5 @@ def test_a_cluster_from_baking_to_deletion(yard, cloud, tmp_path):
         yard.batchyard("down", "-y")
         assert len(cloud.ec2.describe_volumes()["Volumes"]) == 2 and not cloud.instances()
         yard.batchyard("down", "-y", "--delete-data", "demo")
-        yard.batchyard("image", "prune", "-y")
+        yard.batchyard("image", "prune", "--all", "-y")
         assert cloud.leftovers() == {} and not cloud.ec2.describe_images(Owners=["self"])["Images"]

@@ -7,6 +7,10 @@ from yard import eventually
 
 NODES = ("head-1", "worker-1", "worker-2")
 POOLS = ('Pool("head", roles=["slurm_server"])', 'Pool("worker", roles=["slurm_worker"], count=2)')
+IN_A_CONTAINER = """
+printf '%s\\n' 'cgroup_controllers = []' 'namespaces = []' 'max_core = 0' 'remember_owner = 0' >>/etc/libvirt/qemu.conf
+systemctl restart libvirtd
+"""
 
 
 def failures(yard, site, status=1):
@@ -56,9 +60,11 @@ def test_existing_machines_become_a_cluster_and_are_given_back(yard, tmp_path):
         yard.batchyard("rebuild", "-y", "--fenced", "worker-2")
 
         yard.on("head-1", "echo kept >file", user="alice")
+        secret = far.on("worker-1", "sha256sum /etc/munge/*")
         yard.batchyard("down", "-y")
         assert far.on("worker-1", "cat /etc/ssh/sshd_config /etc/hosts") == before
-        assert far.on("worker-1", "pgrep slurmd || id -u alice || ls /etc/munge; ls /root") == "own"
+        assert far.on("worker-1", "pgrep slurmd || id -u alice || ls /root") == "own"
+        assert far.on("worker-1", "sha256sum /etc/munge/* || :") != secret
         assert far.on("head-1", "cat /srv/data/home/alice/file") == "kept"
         yard.batchyard("down", "-y", "--delete-data", "demo")
         assert far.on("head-1", "find /srv -type f") == ""
@@ -80,5 +86,6 @@ def test_naked_hosts_become_hypervisors(yard, tmp_path):
         assert yard.changes("site", "prepare", "new")
         assert yard.changes("site", "prepare", "new") == set()
         del yard.environment["BATCHYARD_PASSWORD"]
+        far.on("hv-1", IN_A_CONTAINER)
         assert failures(yard, "new", status=0) == {}
         assert far.on("hv-1", "virsh list --all --name; ls /var/lib/libvirt/images") == ""

@@ -218,3 +218,8 @@ def test_max_unavailable():
     for text in ("0", "-1", "101%", "many"):
         with pytest.raises(InputError, match="--max-unavailable"):
             batch_size(text, 10)
+
+
+def test_the_first_site_is_filled_before_a_smaller_pool_of_the_next():
+    pools = [replace(pool("far"), rank=1), pool("near", most=1, cores=2)]
+    assert after(world(jobs=queued(3), pools=pools)).start == ["near-1", "far-1"]

@@ -21,7 +21,8 @@ def _quoted(path: Path) -> str:
     return '"' + str(path).replace("\\", "\\\\").replace('"', '\\"').replace("%", "%%") + '"'
 
 
-def ssh_config(live: LiveCluster) -> str:
+def ssh_config_file(live: LiveCluster) -> Path:
+    config = live.own_file("ssh_config")
     shared = [
         "User root",
         "StrictHostKeyChecking yes",
@@ -34,16 +35,16 @@ def ssh_config(live: LiveCluster) -> str:
         provider = live.sites.of(node)
         identity = [f"IdentityFile {_quoted(file)}"] if (file := provider.means.login.file) else []
         # Of two lines with one keyword, the first counts.
-        own = [*provider.gateway.ssh_options(address), f"HostName {address}", f"HostKeyAlias {node}", *identity]
+        own = [*provider.gateway.ssh_options(address, config), f"HostName {address}", f"HostKeyAlias {node}", *identity]
         return "\n  ".join([f"Host {node}", *own, *shared]) + "\n"
 
     addresses = {node: member.address for node, member in live.topology.nodes.items()}
     addresses |= {node: machine.tags.address for node, machine in live.observation.machines.items()}
-    return "\n".join(entry(node, address) for node, address in addresses.items())
+    return _write(config, "\n".join(entry(node, address) for node, address in addresses.items()))
 
 
-def ssh_config_file(live: LiveCluster) -> Path:
-    return _write(live.own_file("ssh_config"), ssh_config(live))
+def ssh_config(live: LiveCluster) -> str:
+    return ssh_config_file(live).read_text()
 
 
 def pages(live: LiveCluster) -> list[tuple[str, Page]]:

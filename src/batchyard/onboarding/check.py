@@ -17,7 +17,7 @@ from batchyard.lifecycle.sites import login_at
 from batchyard.model.errors import BatchyardError, InputError
 from batchyard.model.schema import GIB
 from batchyard.model.site import Site
-from batchyard.model.sites.cloud import CloudImage
+from batchyard.model.sites.cloud import CloudImage, CloudSite
 from batchyard.model.system import SYSTEMS
 from batchyard.onboarding.inside import Inside
 from batchyard.progress import Progress
@@ -150,7 +150,8 @@ class _Check:
         self.verdicts.append(Verdict(name, True, detail))
 
     def _advice(self) -> str:
-        keys = [key for key in ("ssh_from", "bridge", "subnet", "gateway") if key in type(self._site).model_fields]
+        ways = ("ssh_from", "public") if isinstance(self._site, CloudSite) else ("bridge", "subnet")
+        keys = [key for key in (*ways, "gateway") if key in type(self._site).model_fields]
         return f"\nIf it has booted, then nothing leads there from here: look at {', '.join(keys)} in the site file."
 
 

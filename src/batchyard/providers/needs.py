@@ -77,7 +77,7 @@ NEEDS = (
     ),
     Need("boto3", ("ec2",), partial(_has_module, "boto3"), pip="boto3>=1.40"),
     Need("openstacksdk", ("openstack",), partial(_has_module, "openstack"), pip="openstacksdk>=4"),
-    Need("pyone", ("opennebula",), partial(_has_module, "pyone"), pip="pyone>=6"),
+    Need("pyone", ("opennebula",), partial(_has_module, "pyone"), pip="pyone>=6.10"),
     _program("rclone", "rclone", "backup"),
     _program("shellcheck", "shellcheck", "tests"),
     _program("git", "git", "tests"),

@@ -126,10 +126,14 @@ class Record(Stored):
     here: str = ""  # the name of the one that has this copy. Its `disks` and `volumes` are those of that host.
 
     @property
-    def image_keys(self) -> set[str]:
+    def kept_images(self) -> list[Baked]:
         """All that a rebuild or a rollback may need."""
-        kept = [baked for pool in self.images.values() for baked in (pool.current, pool.previous) if baked]
-        return {key for baked in kept for key in (baked.key, *baked.layers)}
+        return [baked for pool in self.images.values() for baked in (pool.current, pool.previous) if baked]
+
+    @property
+    def image_keys(self) -> set[str]:
+        """With those of their layers."""
+        return {key for baked in self.kept_images for key in (baked.key, *baked.layers)}
 
     def owning(self, disks: Iterable[str], volumes: Iterable[str]) -> Self:
         more = {"disks": (*self.disks, *disks), "volumes": (*self.volumes, *volumes)}

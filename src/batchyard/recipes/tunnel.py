@@ -4,7 +4,7 @@ from ipaddress import IPv4Address
 
 from batchyard.model.checks import Succeeds
 from batchyard.model.recipe import Attributes, Yields, recipe
-from batchyard.model.resources import Command, File, Package, Service, Template
+from batchyard.model.resources import Command, File, Package, Phase, Service, Template
 from batchyard.model.secret import Secret
 from batchyard.model.view import TUNNEL_PORT, NodeView
 
@@ -28,6 +28,7 @@ def tunnel(node: NodeView, settings: Attributes) -> Yields:
         endpoint = (cluster.endpoint if own in cluster.tunnelled else None) or head.address
         routes = list(map(str, beyond))
         peers = [(_key(head.name, public=True), routes, endpoint if ":" in endpoint else f"{endpoint}:{TUNNEL_PORT}")]
+    phase: Phase = "join" if node.is_head else "configure"
     config = Template(
         "/etc/batchyard/tunnel.conf",
         "tunnel/tunnel.conf.j2",
@@ -35,16 +36,16 @@ def tunnel(node: NodeView, settings: Attributes) -> Yields:
         port=TUNNEL_PORT if node.is_head else 0,
         peers=peers,
         mode=0o600,
-        phase="join" if node.is_head else "configure",
+        phase=phase,
     )
     # The first line is the node's own address and part; each further one leads into the tunnel.
     rows = [f"{node.address} {'hub' if node.is_head else 'spoke'}", *routes]
-    ways = File("/etc/batchyard/tunnel.routes", "".join(f"{row}\n" for row in rows), phase=config.phase)
+    ways = File("/etc/batchyard/tunnel.routes", "".join(f"{row}\n" for row in rows), phase=phase)
     unit = Template("/etc/systemd/system/batchyard-tunnel.service", "tunnel/tunnel.service.j2", phase="install")
     yield from (Package("wireguard-tools"), unit, config, ways)
     yield Template(_SCRIPT, "tunnel/tunnel.sh.j2", mode=0o755, phase="install")
     yield Service("batchyard-tunnel", restart_on=[unit])
-    yield Command("take up the tunnel's peers", run=_SCRIPT, on_change=[config, ways], phase=config.phase)
+    yield Command("take up the tunnel's peers", run=_SCRIPT, on_change=[config, ways], phase=phase)
     if own in cluster.tunnelled:
         reaches = f"timeout 30 bash -c 'until : </dev/tcp/{head.address}/22; do sleep 1; done'"
         advice = f"echo 'no answer through the tunnel; is UDP open from this site to {peers[0][2]}?'; false"

@@ -23,8 +23,8 @@ class Gateway(ABC):
     def connect(self, address: str, port: int, timeout: float) -> socket.socket:
         """A connected stream, or an OSError."""
 
-    def ssh_options(self, address: str) -> list[str]:
-        """Lines that take OpenSSH the same way."""
+    def ssh_options(self, address: str, config: Path) -> list[str]:
+        """Lines that take OpenSSH the same way. `config` is a file with the lines of all nodes."""
         return []
 
     def close(self) -> None:  # noqa: B027
@@ -146,7 +146,7 @@ class Bastion(Gateway):
         Task(hold)
         return ours
 
-    def ssh_options(self, address: str) -> list[str]:
+    def ssh_options(self, address: str, config: Path) -> list[str]:
         command = shlex.join(self._ssh(self._destinations[0])).replace("%", "%%")
         return [f"ProxyCommand {command} -W %h:%p {shlex.quote(self._destinations[0]).replace('%', '%%')}"]
 

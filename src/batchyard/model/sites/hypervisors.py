@@ -95,7 +95,7 @@ def _listed(value: object) -> object:
 
 
 class LibvirtSite(HypervisorSite, RemoteSite):
-    driver = "batchyard.providers.libvirt.provider:Libvirt"
+    driver = "batchyard.providers.libvirt.remote:Libvirt"
 
     uri: Uri | None = None
     hypervisors: Annotated[tuple[Host, ...], BeforeValidator(_listed)] = Field(default=(), max_length=MOST_HYPERVISORS)

@@ -2,13 +2,14 @@
 
 import socket
 from collections.abc import Callable
+from pathlib import Path
 from typing import cast
 
 from batchyard.model.errors import BatchyardError
 from batchyard.providers.stored import Tags
 from batchyard.ssh.gateway import Direct, Gateway
 from batchyard.ssh.keys import Login
-from batchyard.ssh.link import Link
+from batchyard.ssh.link import Link, line
 
 
 class ThroughHead(Gateway):
@@ -31,12 +32,14 @@ class ThroughHead(Gateway):
         except BatchyardError as error:
             raise OSError(str(error)) from None
 
-    def ssh_options(self, address: str) -> list[str]:
+    def ssh_options(self, address: str, config: Path) -> list[str]:
         try:
             head, public = self._head()
         except OSError:
             return []
-        return [f"HostName {public}"] if address == head.address else [f"ProxyJump {head.node}"]
+        # ProxyJump fails when the path of the file that holds it has a space.
+        jump = line("ssh", "-F", config).replace("%", "%%")
+        return [f"HostName {public}" if address == head.address else f"ProxyCommand {jump} -W %h:%p {head.node}"]
 
     def close(self) -> None:
         for link in self._links.values():

@@ -71,6 +71,7 @@ class Cloud(Calls[C]):
         self._instances: dict[str, Instance] = {}
         self._ports: dict[str, Port] = {}
         self._fresh: dict[str, tuple[Instance, float]] = {}  # as this process has just left them
+        self._reserved: dict[str, float] = {}  # and when it made each port
         self._gone: set[str] = set()
         self._writing = Semaphore()
 
@@ -142,11 +143,13 @@ class Cloud(Calls[C]):
             return Observation()
         self._record, asking = record, Task(lambda: self.ports(record.cluster_id))
         instances = self._list()
-        self._ports |= {port.node: port for port in asking.result() if port.id not in self._gone}
+        since = time.monotonic() - LAG_SECONDS
+        fresh = {node: port for node, port in self._ports.items() if self._reserved.get(node, since) > since}
+        self._ports = fresh | {port.node: port for port in asking.result() if port.id not in self._gone}
         machines, unknown = {}, {}
         for node, instance in instances.items():
             if instance.state == "changing":
-                unknown[node] = f"its instance {instance.id} is shutting down"
+                unknown[node] = f"the cloud shows its instance {instance.id} as neither running nor off"
             else:
                 machines[node] = Machine(tags_of(instance), instance.state, instance.host)
         for port in asking.result():
@@ -224,10 +227,12 @@ class Cloud(Calls[C]):
 
     def _reserve(self, node: str) -> None:
         assert self._record
-        port = self._ports[node] = self._ports.get(node) or surely(
-            lambda: self.add_port(self._owner, node, self._labels(node)),
-            lambda: next((port for port in self.ports(self._owner) if port.node == node), None),
-        )
+        if not (port := self._ports.get(node)):
+            port = self._ports[node] = surely(
+                lambda: self.add_port(self._owner, node, self._labels(node)),
+                lambda: next((port for port in self.ports(self._owner) if port.node == node), None),
+            )
+            self._reserved[node] = time.monotonic()
         if node == self._record.head and self.site.is_public and not port.public:
             self._ports[node] = replace(port, public=self.publish(self._owner, port, self._labels(node)))
 

@@ -146,6 +146,6 @@ class Lab(Gateway):
     def connect(self, address: str, port: int, timeout: float) -> socket.socket:
         return dial.dial(self._control, address, port, timeout)
 
-    def ssh_options(self, address: str) -> list[str]:
+    def ssh_options(self, address: str, config: Path) -> list[str]:
         command = shlex.join([sys.executable, "-I", "-S", dial.__file__, self._control]).replace("%", "%%")
         return [f"ProxyCommand {command} %h %p", "ProxyUseFdpass yes"]

@@ -20,10 +20,10 @@ from batchyard.providers.lab.client import LAB_MASKS, Lab, free_lab_subnet
 from batchyard.providers.lab.locks import LockFile
 from batchyard.providers.libvirt import xml
 from batchyard.providers.libvirt.connection import Connection
+from batchyard.providers.libvirt.fleet import Fleet
 from batchyard.providers.libvirt.hosts import Hosts
 from batchyard.providers.libvirt.hypervisor import Capacity, Hypervisor
 from batchyard.providers.libvirt.names import Names
-from batchyard.providers.libvirt.provider import Hypervisors
 from batchyard.providers.libvirt.survey import Domain
 from batchyard.providers.protocol import Entry, Means, SiteUnreachableError
 from batchyard.providers.stored import Record
@@ -136,7 +136,7 @@ class LabHypervisor(Hypervisor):
         return file.read_bytes() if (file := self._storage_folder / name).exists() else b""
 
 
-class LabMachines(Hypervisors[LabSite]):
+class LabMachines(Fleet[LabSite]):
     def __init__(self, cluster: str, site: LabSite, means: Means) -> None:
         self._lab, self._several = means.lab, site.hypervisors > 1
         numbers = range(1, site.hypervisors + 1) if self._several else [0]

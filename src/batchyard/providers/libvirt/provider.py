@@ -1,53 +1,45 @@
-"""The libvirt provider. A domain is ours by its tags; a volume or network, because the cluster's record names it."""
+"""Machines on libvirt hosts. A domain is ours by its tags; a volume or network, because the record names it."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import replace
-from functools import partial
-from typing import Any, TypeVar
+from collections.abc import Collection, Mapping, Sequence
+from typing import TypeVar
 
-from batchyard.model.errors import BatchyardError, InputError, listed, unknown
-from batchyard.model.layout import pool_of
+from batchyard.model.errors import BatchyardError, InputError, listed
 from batchyard.model.schema import shown_size
-from batchyard.model.sites.hypervisors import HypervisorSite, LibvirtSite
+from batchyard.model.sites.hypervisors import HypervisorSite
 from batchyard.progress import Progress
 from batchyard.providers.libvirt import images, xml
-from batchyard.providers.libvirt.connection import Connection
 from batchyard.providers.libvirt.hosts import Hosts
 from batchyard.providers.libvirt.hypervisor import Hypervisor
 from batchyard.providers.libvirt.locks import EveryHost
-from batchyard.providers.libvirt.migration import Migration
 from batchyard.providers.libvirt.names import Names
 from batchyard.providers.libvirt.records import Records
 from batchyard.providers.libvirt.room import rooms
 from batchyard.providers.libvirt.survey import Survey, survey
 from batchyard.providers.placement import Room, place
 from batchyard.providers.protocol import (
-    Entry,
     Image,
     Machine,
     MachineState,
     Means,
-    Migrating,
     Observation,
+    Provider,
     Shape,
     SiteUnreachableError,
     foreign,
 )
 from batchyard.providers.seed import Seed
 from batchyard.providers.stored import Record, Tags
-from batchyard.ssh.gateway import Bastion
 from batchyard.tasks import each
 
 H = TypeVar("H", bound=HypervisorSite)
 
 
-class Hypervisors(Migrating[H]):
+class Hypervisors(Provider[H]):
     """All but the way to the hosts, and their network."""
 
     needs_disk = True
     _plug: tuple[str, str] | None = None  # with none, the cluster has a libvirt network of its own
     _shares_network = False
-    _tls = True
 
     def __init__(self, cluster: str, site: H, means: Means, hosts: Hosts, repository: str | None = None) -> None:
         super().__init__(cluster, site, means)
@@ -291,101 +283,6 @@ class Hypervisors(Migrating[H]):
             self.hosts.ask(lambda host: host.forget(record))
             self._seen = None
 
-    def tidy(self) -> None:
-        found = self._survey()
-        if not found.record:
-            return
-        placement = found.placement
-        for copy in found.strays:
-            self.hosts[copy.host].undefine(copy.tags.node)
-        for node in found.stalled:
-            self._host_of(node).resume(node)
-        back = [host for host in placement.fenced if host in found.domains]
-        for host in back:
-            current = {name for node, at in placement.hosts.items() if at == host for name in self._disks(node)}
-            if not self.site.shared_storage:
-                self._records.delete({host: set(self._records.disks(host)) - current})
-        for node in () if self.site.shared_storage else found.settled:
-            other = placement.moving[node]
-            files = [*self._records.disks(other), *self._records.volumes(other)]
-            self._records.delete({other: [n for n in files if self._names.node_of(n) == node and ".kept-" not in n]})
-        moving = {node: host for node, host in placement.moving.items() if node not in found.settled}
-        self._store(moving=moving, fenced=tuple(host for host in placement.fenced if host not in back))
-
-    def _shape(self, tags: Tags) -> Shape:
-        """As far as a move takes room."""
-        volumes = {name: self._record.sizes.get(f"{tags.node}.{name}", 0) for name in tags.volumes}
-        shape = Shape(tags.node, tags.address, tags.cpus, tags.memory, tags.disk, volumes)
-        shape = replace(shape, group=self.means.groups.get(pool_of(tags.node), ""))
-        return replace(shape, disk=0, volumes={}) if self.site.shared_storage else shape
-
-    def nodes_on(self, host: str) -> list[str]:
-        name = self.hosts[host].name
-        return [node for node, machine in self._found.machines.items() if machine.host == name]
-
-    def has_host(self, host: str) -> bool:
-        return host in {*self.hosts.all, *self._found.placement.hosts.values()}
-
-    def set_closed(self, host: str, *, closed: bool) -> None:
-        if host not in self.hosts.all:
-            raise InputError(unknown("hypervisor", host, self.hosts.all))
-        self._store(closed=(*(other for other in self._found.placement.closed if other != host), *[host] * closed))
-
-    def plan_moves(self, nodes: Collection[str], goal: str | None) -> dict[str, str]:
-        machines = self._found.machines
-        goals = [self.hosts[goal].name] if goal else set(self.hosts.answering).difference(self._found.placement.closed)
-        allowed = {node: [host for host in goals if host != machines[node].host] for node in nodes}
-        return place([self._shape(machines[node].tags) for node in nodes], self._rooms(), self.site.placement, allowed)
-
-    def migrate(self, node: str, goal: str) -> None:
-        found, shared = self._survey(), self.site.shared_storage
-        tags, source, host = found.machines[node].tags, self._host_of(node), self.hosts[goal]
-        if node in found.placement.moving:
-            raise BatchyardError(f"the last move of {node} ends only when {found.placement.moving[node]} answers")
-        if any(domain.definition.name == self._names.domain(node) for domain in found.domains[goal]):
-            raise foreign("domain", self._names.domain(node), f"on {goal}")
-        disks, volumes, present = self._disks(node), self._volumes(node, tags.volumes), host.files()
-        if shared:
-            self._refuse_unshared({source.name: source.files(), goal: present})
-        elif names := sorted(present.intersection([*disks, *volumes])):
-            raise InputError(
-                f"{goal} has a file {names[0]} already, which was left untouched.\n"
-                'If the hypervisors share their pool, set "shared_storage: true".'
-            )
-        self._records.own(goal, self._record, disks, volumes)
-        self._store(moving=found.placement.moving | {node: goal})
-        try:
-            Migration(tags, source, host, shared=shared, tls=self._tls).run(self._carrier)
-        finally:
-            self.tidy()
-
-    def plan_fencing(self, hosts: Collection[str]) -> dict[str, bool]:
-        found = self._found
-        known = {*self.hosts.all, *found.placement.hosts.values(), *found.placement.fenced}
-        for host in hosts:
-            if host not in known:
-                raise InputError(unknown("hypervisor", host, known))
-            if host in found.domains:
-                raise InputError(f"{host} answers, so it is not off. To empty it: batchyard evacuate {host}")
-        precious = set() if self.site.shared_storage else {name.partition(".")[0] for name in self._record.sizes}
-        places = {node: {found.placement.hosts[node], found.placement.moving.get(node)} for node in found.unknown}
-        lost = [node for node, ends in places.items() if ends - {None, *found.domains} <= set(hosts)]
-        listed_still = {node for node in lost if places[node] & self.hosts.silent.keys()}
-        return {node: node in precious for node in sorted(lost) if node not in precious & listed_still}
-
-    def fence(self, hosts: Collection[str]) -> None:
-        nodes, placement = self.plan_fencing(hosts), self._found.placement
-        old_disks = [name for node in nodes for name in self._disks(node)]
-        self._store(
-            fenced=tuple(dict.fromkeys((*placement.fenced, *hosts))),
-            lives=placement.lives | {node: placement.lives.get(node, 0) + 1 for node in nodes},
-            hosts={node: host for node, host in placement.hosts.items() if node not in nodes},
-            moving={node: host for node, host in placement.moving.items() if node not in nodes and host not in hosts},
-        )
-        if self.site.shared_storage:  # without them, the old domains cannot start
-            self._records.delete({self.hosts.answering[0]: old_disks})
-            self._store()
-
     def unused_images(self) -> set[str]:
         present = {
             images.key_of(name) for names in self.hosts.ask(lambda host: host.files()).values() for name in names
@@ -396,69 +293,13 @@ class Hypervisors(Migrating[H]):
         tags = [Tags.read(each.tags, f"the domain {each.name}") for each in definitions if each.tags]
         records = [Record.read(each.record, f"the domain {each.name}") for each in definitions if each.record]
         standing = {machine.cluster_id for machine in tags}
-        kept = (record.image_keys for record in records if record.cluster_id in standing)
-        return {key for key in present if key}.difference((machine.image for machine in tags), *kept)
+        kept = (baked.key for record in records if record.cluster_id in standing for baked in record.kept_images)
+        return {key for key in present if key}.difference((machine.image for machine in tags), kept)
 
     def delete_images(self, keys: Collection[str]) -> None:
         self._carrier = images.Carrier(self.hosts, self._repository, self.means.progress)
         if keys:
             self.hosts.ask(lambda host: host.delete([name for name in host.files() if images.key_of(name) in keys]))
 
-    def _examine_host(self, name: str) -> str:
-        host = self.hosts.all[name]
-        try:
-            capacity, cpu = host.capacity(), host.cpu()
-        except SiteUnreachableError as error:
-            self.hosts.silent[name] = str(error)
-            raise SiteUnreachableError(
-                f"{error}\nCheck the URI. For a host with no libvirt: batchyard site prepare {self.site.name}"
-            ) from None
-        disk = (
-            "its pool is still to be made"
-            if capacity.free_disk is None
-            else f"{shown_size(capacity.free_disk)} of disk free"
-        )
-        how = f"KVM, as {xml.cpu_name(cpu)}" if cpu else "no KVM, so guests are emulated and slow"
-        return f"{capacity.cpus} cores, {shown_size(capacity.memory)} of memory, {disk}; {how}"
-
-    def _examine_network(self) -> str:
-        self._check_network()
-        return f"the {self._plug[0]} {self._plug[1]}" if self._plug else "each cluster gets a libvirt network"
-
-    def examinations(self) -> Mapping[str, Callable[[], str]]:
-        def cpu() -> str:
-            return f"guests get {xml.cpu_name(model)}" if (model := self.common_cpu()) else "guests get Nehalem"
-
-        hosts: dict[str, Callable[[], str]] = {
-            f"hypervisor {name}": partial(self._examine_host, name) for name in self.hosts.all
-        }
-        return hosts | ({"CPU model": cpu} if len(hosts) > 1 else {}) | {"network": self._examine_network}
-
     def close(self) -> None:
         self.hosts.close()
-
-
-class Libvirt(Hypervisors[LibvirtSite]):
-    def __init__(self, cluster: str, site: LibvirtSite, means: Means) -> None:
-        hosts = Hosts(
-            Hypervisor(
-                Connection(host.uri, host.name, site.timeout),
-                Names(cluster),
-                host.storage_pool or site.storage_pool,
-                host.address,
-            )
-            for host in site.hosts
-        )
-        super().__init__(cluster, site, means, hosts, site.image_repository)
-        self._plug = ("bridge", site.bridge) if site.bridge else ("network", site.network) if site.network else None
-        self._shares_network, self._tls = not site.is_managed, site.migration_tls
-        # On a bridge, a hypervisor need have no address of the guests' network, and they are in reach as it is.
-        behind = [] if site.bridge else [host.ssh for host in site.hosts if host.ssh]
-        if through := [site.gateway] if site.gateway else behind:
-            self.gateway = Bastion(*through)
-
-    @classmethod
-    def discover(cls, given: Mapping[str, Any]) -> list[Entry]:
-        from batchyard.providers.libvirt.discover import discover
-
-        return discover(given)
