@@ -35,6 +35,7 @@ from clouds.openstack_wire import Wire
 
 pytestmark = pytest.mark.filterwarnings("ignore::PendingDeprecationWarning:openstack")
 only_stand_in = pytest.mark.parametrize("cloud", ["stand_in"], indirect=True)
+only_debian = pytest.mark.parametrize("cloud", [pytest.param("debian", marks=pytest.mark.long)], indirect=True)
 
 
 @pytest.fixture(scope="module")
@@ -318,6 +319,29 @@ def test_a_machine_that_was_put_to_sleep_is_started(bench, api, action):
     assert any(holdings(api)["servers"][0]["status"] == "ACTIVE" for _ in polls(20, 0.2))
 
 
+@only_debian
+def test_what_a_killed_run_left_loose_is_attached_again(bench, api):
+    bench.create()
+    (server,), (volume,), (floating,) = (holdings(api)[kind] for kind in ("servers", "volumes", "floating"))
+    api("network", "PUT", f"floatingips/{floating['id']}", {"floatingip": {"port_id": None}})
+    api("compute", "DELETE", f"servers/{server['id']}/os-volume_attachments/{volume['id']}")
+    assert any(not holdings(api)["servers"][0]["os-extended-volumes:volumes_attached"] for _ in polls(30, 0.5))
+    (provider := bench.another()).tidy()
+    assert provider.claim(provider.observe().record, [bench.shape]).endpoint == floating["floating_ip_address"]
+    has = holdings(api)
+    assert [each["port_id"] for each in has["floating"]] == [floating["port_id"]]
+    assert [each["status"] for each in has["volumes"]] == ["in-use"]
+
+
+@only_debian
+def test_of_several_external_networks_that_of_the_router_is_taken(cloud, bench):
+    other = cloud.admin("neutron", "POST", "v2.0/networks", {"network": {"name": "abroad", "router:external": True}})
+    try:
+        assert bench.provider.examinations()["external network"]() == "outside"
+    finally:
+        cloud.admin("neutron", "DELETE", f"v2.0/networks/{other['network']['id']}")
+
+
 @only_stand_in
 def test_a_machine_that_is_not_listed_yet_is_not_absent(cloud, bench):
     cloud.is_lagging = True
@@ -377,7 +401,9 @@ def test_a_wrong_password_is_tried_once(cloud, clouds_yaml, wire):
 
 
 @only_stand_in
-@pytest.mark.parametrize(("kind", "said"), [("closed", "refused"), ("silent", "timed out"), ("path", "/wrong/v3: .*404")])
+@pytest.mark.parametrize(
+    ("kind", "said"), [("closed", "refused"), ("silent", "timed out"), ("path", "/wrong/v3: .*404")]
+)
 def test_a_wrong_url_is_one_line_within_seconds(cloud, clouds_yaml, wire, kind, said):
     with socket.socket() as nobody:
         nobody.bind(("127.0.0.1", 0))

@@ -4,6 +4,7 @@ Requests go through its proxies as plain REST: its resource layer may answer fro
 """
 
 import html
+import logging
 import os
 import random
 import re
@@ -103,6 +104,7 @@ class Api:
     @cached_property
     def _connection(self) -> Any:
         region: dict[str, Any] = {"region_name": self._region} if self._region else {}
+        logging.getLogger("keystoneauth").addHandler(logging.NullHandler())  # or it prints what we go on to raise
         warnings.filterwarnings("ignore", category=OpenStackWarning)
         try:
             return openstack.connect(self.cloud, "batchyard", api_timeout=self._seconds, **region)
