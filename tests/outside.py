@@ -1,4 +1,4 @@
-"""Machines that are somebody else's: naked containers in a lab of their own, behind the bastion `door`."""
+"""Machines that are somebody else's: naked containers or VMs in a lab of their own, behind the bastion `door`."""
 
 import subprocess
 import sys
@@ -9,7 +9,8 @@ import pytest
 
 from batchyard.images.bakery import Bakery, Order, files_of
 from batchyard.lifecycle.scratch import log_in
-from batchyard.model.sites.hypervisors import ContainerSite
+from batchyard.model.schema import GIB
+from batchyard.model.sites.hypervisors import ContainerSite, LabSite
 from batchyard.model.system import SYSTEMS
 from batchyard.progress import Progress
 from batchyard.providers import containers
@@ -32,13 +33,14 @@ systemctl reload ssh
 
 
 class Outside:
-    def __init__(self, yard, base):
+    def __init__(self, yard, base, vms):
         self.yard, self._far = yard, Yard(base / "outside")
         with pytest.MonkeyPatch.context() as patch:
             patch.setenv("BATCHYARD_HOME", str(self._far.home))
             self.lab = Lab()
-        self.image = files_of(Bakery(self.lab, Progress()).image(Order(SYSTEMS["debian-12"], label="the base"), None))
-        self.bench = Bench(ContainerSite(provider="containers"), self.image, lab=self.lab)
+        order, size = Order(SYSTEMS["debian-12"], label="the base"), 10 * GIB if vms else None
+        site = LabSite(provider="lab") if vms else ContainerSite(provider="containers")
+        self.bench = Bench(site, files_of(Bakery(self.lab, Progress()).image(order, size)), lab=self.lab)
         self.tags, self._links = {}, {}
         self.key, self.public_key = yard.key("me")
         self.known_hosts = yard.write("known_hosts", "")
@@ -47,7 +49,13 @@ class Outside:
         """The first has a data volume, whose `home` all containers see."""
         shape = self.bench.shape
         made = [
-            self.bench.create(replace(shape, node=name, volumes={"data": 1} if name == names[0] else {}))
+            self.bench.create(
+                replace(
+                    shape,
+                    node=name,
+                    volumes={"data": GIB} if name == names[0] and not self.bench.provider.needs_disk else {},
+                )
+            )
             for name in (*names, "door-1")
         ]
         for machine, link in zip(
@@ -95,8 +103,8 @@ Host *
 
 
 @contextmanager
-def outside(yard, base, *names):
-    made = Outside(yard, base)
+def outside(yard, base, *names, vms=False):
+    made = Outside(yard, base, vms)
     try:
         with pytest.MonkeyPatch.context() as patch:  # libvirt asks polkit
             patch.setattr(containers, "LAB_MASKS", containers.LAB_MASKS.replace("mask=dbus", "wants=dbus"))

@@ -1,6 +1,7 @@
 """Gives moto's instances a life: each is a container whose own cloud-init reads the real user data."""
 
 import base64
+import gzip
 import json
 import subprocess
 from functools import partial
@@ -70,10 +71,10 @@ class Machines:
 
     def _RunInstances(self, fields, reply):
         instance, address = made_id(reply, "instanceId"), made_id(reply, "privateIpAddress")
-        self.user_data.append(text := base64.b64decode(fields["UserData"]))
+        self.user_data.append(text := gzip.decompress(packed := base64.b64decode(fields["UserData"])))
         network = f"#!/bin/sh\nip address replace {address}/24 dev host0\nip link set host0 up\n"
         seed = [
-            ("var/lib/cloud/seed/nocloud/user-data", text, 0o600),
+            ("var/lib/cloud/seed/nocloud/user-data", packed, 0o600),
             ("var/lib/cloud/seed/nocloud/meta-data", f"instance-id: {instance}".encode(), 0o600),
             ("usr/local/sbin/batchyard-boot", network.encode(), 0o755),  # in place of DHCP
         ]

@@ -164,6 +164,11 @@ def test_a_cluster_from_baking_to_deletion(yard, cloud, tmp_path):
         )
         yard.on("head-1", "echo kept >file", user="alice")
 
+        site = yard.folder / "inventories/sites/aws.yaml"
+        site.write_text(site.read_text().replace("192.0.2.0/24", "198.51.100.0/24"))
+        yard.batchyard("up")
+        assert "198.51.100.0" in (groups := str(cloud.ec2.describe_security_groups())) and "192.0.2.0" not in groups
+
         spot = next(each for each in cloud.instances() if each.get("InstanceLifecycle"))
         cloud.ec2.terminate_instances(InstanceIds=[spot["InstanceId"]])
         eventually(lambda: yard.json("watch", "--once", status=None)["actions"], 60)

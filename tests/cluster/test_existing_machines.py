@@ -89,3 +89,23 @@ def test_naked_hosts_become_hypervisors(yard, tmp_path):
         far.on("hv-1", IN_A_CONTAINER)
         assert failures(yard, "new", status=0) == {}
         assert far.on("hv-1", "virsh list --all --name; ls /var/lib/libvirt/images") == ""
+
+
+@pytest.mark.long
+def test_running_domains_get_roles_and_are_not_owned(yard, tmp_path):
+    with outside(yard, tmp_path, "theirs-7", vms=True) as far:
+        uri = f"qemu+unix:///system?socket={far.lab.sockets}/libvirt-sock"
+        site = f"provider: static\nsubnet: {far.subnet}\ngateway: door\nuser: admin\nssh_key: {far.key}\n"
+        yard.write("inventories/sites/found.yaml", f"{site}discover: {{uri: '{uri}', pools: {{node: '*-theirs-*'}}}}")
+        yard.write("keys/me.pub", far.public_key)
+        yard.environment["BATCHYARD_PASSWORD"] = PASSWORD
+        far.know("theirs-7")
+        before = yard.run("virsh", "-c", uri, "dumpxml", "contract-theirs-7").stdout
+        yard.declare('Pool("node", count=2)', site="found")
+        assert "no machine for node-2" in yard.batchyard("up", status=2).stderr
+        yard.declare('Pool("node")', site="found")
+        yard.batchyard("up")
+        assert yard.nodes("address") == {"node-1": far.tags["theirs-7"].address} and yard.changes() == set()
+        yard.batchyard("down", "-y", "--delete-data", "demo")
+        assert yard.run("virsh", "-c", uri, "dumpxml", "contract-theirs-7").stdout == before
+        assert far.on("theirs-7", "hostname") == "theirs-7"

@@ -18,6 +18,7 @@ hypervisors:
   - {name: hv1, uri: "qemu+ssh://192.168.255.1/system"}
   - {name: hv2, uri: "qemu+ssh://192.168.255.2/system"}
   - {name: hv3, uri: "qemu+ssh://192.168.255.3/system"}
+image_repository: images
 bridge: br0
 subnet: 192.168.255.0/24
 addresses: 192.168.255.50-192.168.255.59
@@ -39,7 +40,10 @@ def site(tmp_path_factory):
             site.declare(head='memory="512M"', worker='memory="512M", apart=True')
             yard.write("inventories/sites/three.yaml", SITE)
             yard.write("keys/me.pub", yard.key("me")[1])
-            assert yard.json("up")["proven"] == ["worker-1", "worker-2"]
+            (repository := site.far.lab.folder / "repository").mkdir()
+            for host in HOSTS[:2]:
+                site.far.virsh("pool-define-as", "images", "dir", "--target", repository, host=host)
+            site.said = yard.batchyard("up").all
             site.connect()
             yield site
             site.live.close()
@@ -53,6 +57,9 @@ def site(tmp_path_factory):
 
 def test_nodes_are_spread_and_each_host_has_only_its_image(site):
     hosts = site.yard.nodes("host")
+    assert "a job ran on worker-1, worker-2" in site.said
+    assert site.said.count("The image repository failed") == site.said.count("so hv3 gets a copy from here") > 0
+    assert len(list((site.far.lab.folder / "repository").glob("*M.qcow2"))) == 2
     assert sorted(hosts.values()) == list(HOSTS)
     for node, host in hosts.items():
         assert site.far.domains(host) == {f"demo-{node}"}
@@ -60,6 +67,14 @@ def test_nodes_are_spread_and_each_host_has_only_its_image(site):
     assert site.on("head-1", "cat /sys/class/net/eth0/address") == "02:ff:c0:a8:ff:32"
     assert "must stay apart" in site.yard.batchyard("migrate", "worker-1", hosts["worker-2"], status=2).stderr
     assert "known: hv1, hv2, hv3" in site.yard.batchyard("migrate", "worker-1", "hv4", status=2).stderr
+
+
+def test_hosts_of_two_generations_share_the_older_model(site):
+    host = site.far.hosts["hv1"]
+    if "type='kvm'" not in site.far.virsh("capabilities", host="hv1").stdout:
+        pytest.skip("libvirt compares CPU models only where it offers KVM")
+    models = [f"<cpu mode='custom' match='exact'><model>{name}</model></cpu>" for name in ("Haswell", "Nehalem")]
+    assert "avx" not in (common := host.common_cpu(models)) and "<model" in common and "Haswell" not in common
 
 
 def test_a_job_runs_on_while_its_worker_and_its_head_move(site):

@@ -8,7 +8,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from batchyard.model.sites.hypervisors import LibvirtSite
+from batchyard.providers.libvirt.hypervisor import Capacity
 from batchyard.providers.libvirt.names import Names
+from batchyard.providers.libvirt.room import rooms as rooms_of
 from batchyard.providers.libvirt.survey import Domain, is_quorate, survey
 from batchyard.providers.libvirt.xml import Definition
 from batchyard.providers.placement import Room, place
@@ -100,3 +103,11 @@ def test_any_two_quorums_meet(count):
     groups = [set(group) for size in range(count + 1) for group in combinations(listed, size)]
     quorums = [group for group in groups if is_quorate(group, listed, ())]
     assert quorums and all(one & other for one in quorums for other in quorums)
+
+
+@pytest.mark.parametrize(("size", "free", "left"), [(1000, 100, 200), (1000, 1000, 1999), (0, None, float("inf"))])
+def test_a_full_volume_is_not_counted_twice(size, free, left):
+    found = survey(Names("c"), {"a": [record(), copy()]}, ["a"])
+    site = LibvirtSite(provider="libvirt", uri="qemu:///system", subnet="10.0.0.0/24")
+    (room,) = rooms_of(site, found, {"a": Capacity(1, 1, free, size)}, Names("c"), {})
+    assert room.disk == [left]

@@ -134,6 +134,7 @@ class Sites:
             "addresses": {node: address for node, address in record.addresses.items() if node in nodes},
             "sizes": own.sizes | {key: size for key, size in record.sizes.items() if key.partition(".")[0] in nodes},
             "images": record.images,
+            "revision": record.revision,  # so that a changed site file is applied there
             "neighbours": (record.subnet, *others) if subnet in record.neighbours else (),
         }
         return own.model_copy(update=fields)

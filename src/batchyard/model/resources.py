@@ -126,7 +126,7 @@ class Template(Entry):
     def __init__(self, name: str, source: str, /, **values: Any) -> None:
         options = {key: values.pop(key) for key in ("phase", "mode", "owner", "group", "validate") if key in values}
         super().__init__(name)
-        vars(self).update(source=source, options=options, values=values)
+        vars(self).update(source=source, options=options, values=values, phase=options.get("phase", self.phase))
 
 
 @dataclass(frozen=True, kw_only=True)

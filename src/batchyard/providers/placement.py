@@ -26,7 +26,7 @@ class Room:
             return f'has a node of "{shape.group}", which must stay apart'
         if shape.memory > self.memory:
             return f"has {shown_size(max(int(self.memory), 0))} of memory left"
-        if shape.cpus > self.cpus:
+        if shape.cpus > max(self.cpus, 0):
             return f"has {max(int(self.cpus), 0)} cores left"
         if disk_of(shape) > max(self.disk[0], 0):
             return f"has {shown_size(max(int(self.disk[0]), 0))} of disk left"

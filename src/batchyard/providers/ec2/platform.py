@@ -1,5 +1,6 @@
 """EC2's calls. A port is a network interface, and a public address an Elastic IP."""
 
+import gzip
 import re
 import uuid
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -318,7 +319,7 @@ class Ec2(Cloud[Ec2Site]):
             InstanceType=launch.flavour.id,
             MinCount=1,
             MaxCount=1,
-            UserData=launch.user_data,
+            UserData=gzip.compress(launch.user_data.encode()),  # EC2 takes 16 kB, and each key is in it twice
             NetworkInterfaces=[{"DeviceIndex": 0, "NetworkInterfaceId": launch.port.id, "DeleteOnTermination": False}],
             BlockDeviceMappings=[{"DeviceName": root["DeviceName"], "Ebs": disk | {"DeleteOnTermination": True}}],
             MetadataOptions={"HttpTokens": "required"},

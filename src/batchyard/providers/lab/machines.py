@@ -106,7 +106,8 @@ class LabHypervisor(Hypervisor):
     def capacity(self) -> Capacity:
         memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // self._share
         standing = next(folder for folder in self._storage_folder.parents if folder.exists())
-        return Capacity(os.cpu_count() or 1, memory, shutil.disk_usage(standing).free)
+        disk = shutil.disk_usage(standing)
+        return Capacity(os.cpu_count() or 1, memory, disk.free, disk.total)
 
     def cpu(self) -> str | None:
         return super().cpu() if has_kvm() and not self.is_stopped else None

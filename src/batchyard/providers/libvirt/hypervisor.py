@@ -27,6 +27,7 @@ class Capacity:
     cpus: int
     memory: int
     free_disk: int | None  # None for a pool that is still to be made
+    disk: int = 0
 
 
 class Hypervisor:
@@ -81,7 +82,8 @@ class Hypervisor:
     @remote
     def capacity(self) -> Capacity:
         _, mebibytes, cpus, *_ = self.connection().getInfo()
-        return Capacity(cpus, mebibytes << 20, pool.info()[3] if (pool := self._standing_pool()) else None)
+        _, disk, _, free = pool.info() if (pool := self._standing_pool()) else (0, 0, 0, None)
+        return Capacity(cpus, mebibytes << 20, free, disk)
 
     @remote
     def cpu(self) -> str | None:

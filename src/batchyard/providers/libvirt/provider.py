@@ -1,6 +1,7 @@
 """Machines on libvirt hosts. A domain is ours by its tags; a volume or network, because the record names it."""
 
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from typing import TypeVar
 
 from batchyard.model.errors import BatchyardError, InputError, listed
@@ -110,7 +111,8 @@ class Hypervisors(Provider[H]):
         if shared:
             self._refuse_unshared(files)
         allowed = {node: [host] for node, host in homes.items() if host}
-        chosen = place(create, self._rooms([shape.node for shape in create]), self.site.placement, allowed)
+        needs = [self._needs(shape, homes.get(shape.node, "")) for shape in create]
+        chosen = place(needs, self._rooms([shape.node for shape in create]), self.site.placement, allowed)
         names = {domain.definition.name: host for host, domains in found.domains.items() for domain in domains}
         ours = {*found.machines, *(copy.tags.node for copy in found.strays)}
         others = {
@@ -124,6 +126,12 @@ class Hypervisors(Provider[H]):
                 if name in others[chosen[shape.node]]:
                     raise foreign("volume", name, f"on {chosen[shape.node]}")
         return chosen
+
+    def _needs(self, shape: Shape, home: str) -> Shape:
+        """Volumes that exist take no new room, and a lack of cores keeps no node from the host that has its data."""
+        made = self._records.volumes(home)
+        new = {name: size for name, size in shape.volumes.items() if self._names.volume(shape.node, name) not in made}
+        return replace(shape, volumes=new, cpus=0 if home else shape.cpus)
 
     def _refuse_unshared(self, files: Mapping[str, set[str]]) -> None:
         """A node would otherwise get new, empty volumes on a host that lacks its own."""

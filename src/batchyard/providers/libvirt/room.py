@@ -21,7 +21,8 @@ def rooms(
 ) -> list[Room]:
     """Anybody's running VM counts, and the cluster's stopped ones, but not its nodes `without`.
 
-    Disks are thin, so those of batchyard's machines count with all that they may grow to.
+    Disks are thin, so those of batchyard's machines count with all that they may grow to. A new one must also fit
+    in what is really free.
     """
     gone, own = set(map(names.domain, without)), set(map(names.domain, found.machines))
     gone &= own
@@ -29,12 +30,12 @@ def rooms(
     stores: dict[str, list[float]] = {}
     result = []
     for host, capacity in capacities.items():
-        free = float("inf") if capacity.free_disk is None else capacity.free_disk * site.overcommit.disk
+        disk = float("inf") if capacity.free_disk is None else capacity.disk * site.overcommit.disk
         room = Room(
             host,
             capacity.cpus * site.overcommit.cpus,
             (capacity.memory - site.reserved_memory) * site.overcommit.memory,
-            stores.setdefault("" if site.shared_storage else host, [free]),
+            stores.setdefault("" if site.shared_storage else host, [disk]),
             closed=host in found.placement.closed,
         )
         for domain in found.domains[host]:
@@ -49,5 +50,7 @@ def rooms(
                 room.disk[0] -= tags.disk + sum(sizes.get(f"{tags.node}.{name}", 0) for name in tags.volumes)
                 if definition.name in own and (group := groups.get(pool_of(tags.node))):
                     room.groups.add(group)
+        if capacity.free_disk is not None:
+            room.disk[0] = min(room.disk[0], capacity.free_disk * site.overcommit.disk)
         result.append(room)
     return result
