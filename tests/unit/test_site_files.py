@@ -1,11 +1,13 @@
 """Site files that cannot work, `site init`, and a third party's provider."""
 
 import os
+from ipaddress import IPv4Network
 
 import pytest
 
 from batchyard import InputError
 from batchyard.project.files import Project
+from batchyard.providers.static.domains import Domains, named
 
 LIBVIRT = "provider: libvirt\nsubnet: 10.0.0.0/24\n"
 TWO = f"{LIBVIRT}hypervisors: [qemu+ssh://a/system, qemu+ssh://b/system]\n"
@@ -72,3 +74,9 @@ def test_a_third_partys_provider_registers_by_an_entry_point(yard):
     yard.declare('Pool("a")', site="s")
     assert "# Of the racks\n  colour: green" in yard.batchyard("site", "init", "third", "s").stdout
     assert ("a-1", "create", "machine") in yard.changes()
+
+
+def test_domains_are_found_by_their_leases_and_keep_their_nodes():
+    found = Domains("test:///default", 10).matching({"w": "te*", "other": "x*"}, IPv4Network("192.168.0.0/16"))
+    assert len(found["w"]) == 1 and not found["other"]
+    assert named({"w": ["a", "b", "c"]}, {"w-2": "a"}) == {"w-1": "b", "w-2": "a", "w-3": "c"}

@@ -62,7 +62,7 @@ class Trial:
         others = [node for node in nodes if node not in self._waiting]
         results: dict[str, BatchyardError | str] = {node: _BUSY for node in others if states[node].has_jobs}
         self.submit([node for node in others if node not in results])
-        asked = 0.0
+        asked, excused = 0.0, set[str]()
         for waited in polls(JOB_SECONDS, 0.15) if len(results) < len(nodes) else ():
             pending = [node for node in nodes if node not in results]
             # The queue before the answers: what is seen later settles what was seen earlier.
@@ -87,6 +87,8 @@ class Trial:
                 elif ask and job and job.state == "queued" and job.demand:
                     if node in occupied:
                         results[node] = _BUSY
+                    elif state and state.awaits_us and node not in excused:
+                        excused.add(node)  # the scheduler has drained it for another job's fault, which may pass
                     elif not (state and state.state in ("idle", "busy")):
                         results[node] = explain(live, node, state)
             if len(results) == len(nodes):

@@ -5,11 +5,12 @@ from contextlib import suppress
 from fnmatch import fnmatchcase
 from ipaddress import IPv4Address, IPv4Network
 from itertools import count
+from xml.etree import ElementTree
 
 import libvirt
 
 from batchyard.model.errors import InputError
-from batchyard.model.layout import pool_of
+from batchyard.model.layout import mac_address, pool_of
 from batchyard.providers.libvirt.connection import Connection, remote
 
 _SOURCES = ("LEASE", "AGENT", "ARP")
@@ -40,6 +41,10 @@ def _address(domain: "libvirt.virDomain", subnet: IPv4Network) -> str | None:
             for entry in (entry for interface in interfaces.values() for entry in interface["addrs"] or ()):
                 if entry["type"] == libvirt.VIR_IP_ADDR_TYPE_IPV4 and IPv4Address(entry["addr"]) in subnet:
                     return str(entry["addr"])
+    for mac in ElementTree.fromstring(domain.XMLDesc()).iterfind("devices/interface/mac"):
+        address = IPv4Address(bytes.fromhex((text := mac.get("address", "")).replace(":", ""))[2:])
+        if mac_address(str(address)) == text and address in subnet:
+            return str(address)
     return None
 
 
