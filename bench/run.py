@@ -22,6 +22,7 @@ from batchyard.lifecycle.live import LiveCluster
 from batchyard.progress import Progress
 from batchyard.project.files import read_inventory
 from batchyard.providers.boot import await_ssh
+from batchyard.providers.lab.client import Lab
 from batchyard.tasks import each
 
 REPOSITORY = Path(__file__).resolve().parent.parent
@@ -109,6 +110,42 @@ def rebuild(rounds):
     return "Rebuild one VM worker, against one VM's boot", times
 
 
+def lab_of_two(folder):
+    (folder / "sites").mkdir(exist_ok=True)
+    (folder / "sites/two.yaml").write_text("provider: lab\nhypervisors: 2\nshared_storage: true\n")
+    declaration = 'Cluster(name="one", site="two", pools=[Pool("node")])'
+    (inventory := folder / "one.py").write_text(f"from batchyard import Cluster, Pool\ncluster = {declaration}\n")
+    return inventory
+
+
+def site_check(rounds, folder):
+    inventory, times = lab_of_two(folder), {"floor": [], "check": []}
+    try:
+        batchyard(inventory, "site", "check", "two")
+        for _ in range(rounds):
+            times["floor"].append(boot_floor(inventory))
+            destroy(inventory)
+            times["check"].append(batchyard(inventory, "site", "check", "two"))
+    finally:
+        destroy(inventory)
+    return "site check, against one VM's boot", times
+
+
+def migration(rounds, folder):
+    inventory, times = lab_of_two(folder), {"floor": [], "migrate": []}
+    try:
+        batchyard(inventory, "up")
+        source, goal = (f"qemu+unix:///system?socket={Lab().sockets}/{host}/libvirt-sock" for host in ("hv2", "hv1"))
+        flags = ("--live", "--persistent", "--undefinesource", "--auto-converge", "--tls", "--unsafe")
+        for _ in range(rounds):
+            times["migrate"].append(batchyard(inventory, "migrate", "node-1", "hv2", expect="runs on hv2"))
+            back = ("migrate", *flags, "one-node-1", goal, "tcp://192.168.255.1")
+            times["floor"].append(timed("virsh", "-c", source, *back))
+    finally:
+        destroy(inventory)
+    return "Live migration over shared storage, against virsh", times
+
+
 def add_one(rounds, folder):
     """The floor is the same work in a cluster of two."""
     text = (REPOSITORY / "inventories/sclab.py").read_text().replace('site="lab"', 'site="containers"')
@@ -163,7 +200,7 @@ def show(title, times, target=TARGET):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=["first-job", "no-change", "rebuild", "add-one"])
+    parser.add_argument("--only", choices=["first-job", "no-change", "rebuild", "add-one", "site-check", "migrate"])
     parser.add_argument("--rounds", type=int, default=3, help="on VMs; containers get three times as many")
     parser.add_argument("--nodes", type=int, default=50)
     options = parser.parse_args()
@@ -175,6 +212,8 @@ def main():
             "no-change": lambda: no_change(3 * options.rounds, options.nodes, scratch),
             "rebuild": lambda: rebuild(options.rounds),
             "add-one": lambda: add_one(3 * options.rounds, scratch),
+            "site-check": lambda: site_check(options.rounds, scratch),
+            "migrate": lambda: migration(options.rounds, scratch),
         }.items():
             if options.only in (None, name):
                 show(*measure())

@@ -178,7 +178,7 @@ class Provider(ABC, Generic[S]):
 
     def retag(self, tags: Tags) -> None:
         """Only for a machine whose first host key travelled in user data."""
-        raise NotImplementedError
+        raise BatchyardError(f"{tags.node} shows no Ed25519 host key, and its tags cannot take another")
 
     @abstractmethod
     def start(self, node: str) -> None: ...
@@ -214,7 +214,7 @@ class Provider(ABC, Generic[S]):
 
     def fence(self, hosts: Collection[str]) -> None:
         """Take the operator's word that these hosts are off. What is on them never counts as the cluster's again."""
-        raise NotImplementedError
+        self.destroy(self.plan_fencing(hosts))
 
     def unused_images(self) -> set[str]:
         """The keys of the site's copies that no cluster with machines uses, or could roll back to."""

@@ -1,111 +1,61 @@
-"""EC2's calls. A port is a network interface, and a public address an Elastic IP."""
+"""EC2's calls on instances, volumes and images."""
 
 import gzip
 import re
 import uuid
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from functools import cached_property
-from ipaddress import IPv4Network
 from typing import Any
 
 from batchyard.model.errors import BatchyardError, InputError
 from batchyard.model.schema import GIB, MIB
-from batchyard.model.sites.ec2 import Ec2Site
-from batchyard.providers.cloud.provider import LAG_SECONDS, Cloud, surely
 from batchyard.providers.cloud.things import (
     IMAGE,
     NODE,
-    OWNER,
     VOLUME,
     Flavour,
     Instance,
     Labels,
     Launch,
-    LostReplyError,
-    Port,
     QuotaError,
     Room,
-    Rule,
     Volume,
 )
-from batchyard.providers.ec2.api import Api, RefusalError
+from batchyard.providers.ec2.api import RefusalError
 from batchyard.providers.ec2.discover import discover
-from batchyard.providers.ec2.notes import Bucket
-from batchyard.providers.protocol import Entry, Means
+from batchyard.providers.ec2.network import NO_PORT, PAGE, Network
+from batchyard.providers.ec2.tags import as_tags, filtering, labels_on, tagged
+from batchyard.providers.protocol import Entry
 from batchyard.tasks import polls
 
-_PAGE = 500
 _IDS_PER_CALL = 200  # the most values that a filter takes
 _SNAPSHOT_SECONDS = 3600
 _STANDARD = re.compile(r"[acdhimrtz]\d")  # the families that share one quota of cores
 _CORE_QUOTA = "L-1216C47A"  # on demand
-_NO_INSTANCE, _NO_PORT = "InvalidInstanceID.NotFound", "InvalidNetworkInterfaceID.NotFound"
-_NO_GROUP, _NO_VOLUME = "InvalidGroup.NotFound", "InvalidVolume.NotFound"
+_NO_INSTANCE, _NO_VOLUME = "InvalidInstanceID.NotFound", "InvalidVolume.NotFound"
 _NO_IMAGE = ("InvalidAMIID.NotFound", "InvalidAMIID.Malformed", "InvalidAMIID.Unavailable")
-
-
-def _filters(**values: str | Sequence[str]) -> list[dict[str, Any]]:
-    names = {"owner": f"tag:{OWNER}"}
-    return [
-        {"Name": names.get(key, key.replace("_", "-")), "Values": [value] if isinstance(value, str) else list(value)}
-        for key, value in values.items()
-    ]
-
-
-def _tags(labels: Labels) -> list[dict[str, str]]:
-    return [{"Key": key, "Value": value} for key, value in labels.items()]
-
-
-def _tagging(labels: Labels, *kinds: str) -> list[dict[str, Any]]:
-    return [{"ResourceType": kind, "Tags": _tags(labels)} for kind in kinds]
-
-
-def _labels(thing: Mapping[str, Any]) -> dict[str, str]:
-    return {tag["Key"]: tag.get("Value", "") for tag in thing.get("Tags") or thing.get("TagSet") or ()}
 
 
 def _instance(thing: Mapping[str, Any]) -> Instance:
     state = thing["State"]["Name"]
     return Instance(
         thing["InstanceId"],
-        _labels(thing),
+        labels_on(thing),
         "running" if state in ("pending", "running") else "stopped" if state == "stopped" else "changing",
         thing["Placement"]["AvailabilityZone"],
     )
 
 
-def _port(thing: Mapping[str, Any]) -> Port:
-    return Port(
-        thing["NetworkInterfaceId"],
-        _labels(thing).get(NODE, ""),
-        thing["PrivateIpAddress"],
-        thing.get("Attachment", {}).get("InstanceId", ""),
-        thing.get("Association", {}).get("PublicIp"),
-    )
-
-
 def _volume(thing: Mapping[str, Any]) -> Volume:
-    labels, name = _labels(thing), thing["VolumeId"]
+    labels, name = labels_on(thing), thing["VolumeId"]
     device = f"/dev/disk/by-id/nvme-Amazon_Elastic_Block_Store_{name.replace('-', '')}"
     return Volume(name, labels.get(NODE, ""), labels.get(VOLUME, ""), thing["Size"] * GIB, (device,))
 
 
-class Ec2(Cloud[Ec2Site]):
-    def __init__(self, cluster: str, site: Ec2Site, means: Means) -> None:
-        self._api = Api(site.region, site.profile, site.timeout)
-        super().__init__(cluster, site, means, Bucket(self._api, site, cluster))
-        self._groups: dict[str, str] = {}
-
+class Ec2(Network):
     @classmethod
     def discover(cls, given: Mapping[str, Any]) -> list[Entry]:
         return discover(given)
-
-    def _call(self, operation: str, **request: Any) -> Any:
-        return self._api("ec2", operation, **request)
-
-    def _all(self, operation: str, key: str, **filters: str | Sequence[str]) -> list[Any]:
-        return self._api.all("ec2", operation, key, Filters=_filters(**filters), MaxResults=_PAGE)
 
     def _described(self, **filters: str | Sequence[str]) -> list[Any]:
         return [
@@ -115,18 +65,9 @@ class Ec2(Cloud[Ec2Site]):
     def identity(self) -> str:
         return f"{self._api('sts', 'get_caller_identity')['Arn']} in {self.site.region}"
 
-    @cached_property
-    def _network(self) -> Mapping[str, Any]:
-        if not (found := self._all("describe_subnets", "Subnets", subnet_id=self.site.network)):
-            raise InputError(f"{self.site.source.at('network')}: {self.site.region} has no subnet {self.site.network}")
-        return dict(found[0])
-
-    def subnet(self) -> IPv4Network:
-        return IPv4Network(self._network["CidrBlock"])
-
     def flavours(self) -> list[Flavour]:
         """Those on Nitro, whose guests find a volume by its id. With none named, plain ones."""
-        zone = _filters(location=self._network["AvailabilityZone"])
+        zone = filtering(location=self._network["AvailabilityZone"])
         offers = self._api.all(
             "ec2",
             "describe_instance_type_offerings",
@@ -186,94 +127,8 @@ class Ec2(Cloud[Ec2Site]):
             else None
         )
 
-    def _group(self, owner: str) -> Any:
-        named = {"group_name": f"batchyard-{self.cluster}-{owner}", "vpc_id": self._network["VpcId"]}
-        return next(iter(self._all("describe_security_groups", "SecurityGroups", **named)), None)
-
-    def secure(self, owner: str, rules: Sequence[Rule]) -> None:
-        if not (group := self._group(owner)):
-            with suppress(LostReplyError):
-                group = self._call(
-                    "create_security_group",
-                    gone=["InvalidGroup.Duplicate"],
-                    GroupName=f"batchyard-{self.cluster}-{owner}",
-                    Description=f"The members of {self.cluster}",
-                    VpcId=self._network["VpcId"],
-                    TagSpecifications=_tagging({OWNER: owner}, "security-group"),
-                )
-        if not (group := group or next((found for _ in polls(LAG_SECONDS, 1) if (found := self._group(owner))), None)):
-            raise BatchyardError("EC2 does not show the cluster's security group; run this again")
-        name = self._groups[owner] = group["GroupId"]
-        wanted: list[dict[str, Any]] = [{"IpProtocol": "-1", "UserIdGroupPairs": [{"GroupId": name}]}]
-        for rule in dict.fromkeys(rules):
-            ports = {"FromPort": rule.port, "ToPort": rule.port} if rule.port else {}
-            protocol = "-1" if rule.protocol == "all" else rule.protocol
-            wanted.append({"IpProtocol": protocol, **ports, "IpRanges": [{"CidrIp": str(rule.source)}]})
-        standing = list(_single_rules(group.get("IpPermissions", ())))
-        for operation, these, others in (("revoke", standing, wanted), ("authorize", wanted, standing)):
-            for rule_text in [each for each in these if each not in others]:
-                self._call(
-                    f"{operation}_security_group_ingress",
-                    gone=["InvalidPermission.Duplicate", "InvalidPermission.NotFound"],
-                    wait_out=[_NO_GROUP],
-                    GroupId=name,
-                    IpPermissions=[rule_text],
-                )
-
-    def unsecure(self, owner: str) -> None:
-        shown = {group["GroupId"] for group in self._all("describe_security_groups", "SecurityGroups", owner=owner)}
-        for name in shown.union(filter(None, [self._groups.pop(owner, None)])):
-            self._call("delete_security_group", gone=[_NO_GROUP], wait_out=["DependencyViolation"], GroupId=name)
-
-    def ports(self, owner: str) -> list[Port]:
-        return list(map(_port, self._all("describe_network_interfaces", "NetworkInterfaces", owner=owner)))
-
-    def add_port(self, owner: str, node: str, labels: Labels) -> Port:
-        made = self._call(
-            "create_network_interface",
-            wait_out=[_NO_GROUP, "InvalidSecurityGroupID.NotFound"],
-            SubnetId=self.site.network,
-            Groups=[self._groups[owner]],
-            TagSpecifications=_tagging(labels, "network-interface"),
-        )
-        return _port(made["NetworkInterface"] | {"TagSet": _tags(labels)})
-
-    def delete_port(self, port: Port) -> None:
-        busy = ["InvalidNetworkInterface.InUse", "InvalidParameterValue"]
-        self._call("delete_network_interface", gone=[_NO_PORT], wait_out=busy, NetworkInterfaceId=port.id)
-
-    def _public_addresses(self, owner: str) -> list[Any]:
-        return list(self._call("describe_addresses", Filters=_filters(owner=owner))["Addresses"])
-
-    def publish(self, owner: str, port: Port, labels: Labels) -> str:
-        def standing() -> Any:
-            return next(iter(self._public_addresses(owner)), None)
-
-        tagging = _tagging(labels, "elastic-ip")
-        address = standing() or surely(
-            lambda: self._call("allocate_address", Domain="vpc", TagSpecifications=tagging), standing
-        )
-        self._call(
-            "associate_address",
-            wait_out=["InvalidAllocationID.NotFound", _NO_PORT],
-            AllocationId=address["AllocationId"],
-            NetworkInterfaceId=port.id,
-        )
-        return str(address["PublicIp"])
-
-    def unpublish(self, owner: str) -> None:
-        for address in self._public_addresses(owner):
-            if association := address.get("AssociationId"):
-                self._call("disassociate_address", gone=["InvalidAssociationID.NotFound"], AssociationId=association)
-            self._call(
-                "release_address",
-                gone=["InvalidAllocationID.NotFound"],
-                wait_out=["InvalidIPAddress.InUse"],
-                AllocationId=address["AllocationId"],
-            )
-
     def volumes(self, owner: str) -> list[Volume]:
-        found = [each for each in self._all("describe_volumes", "Volumes", owner=owner) if VOLUME in _labels(each)]
+        found = [each for each in self._all("describe_volumes", "Volumes", owner=owner) if VOLUME in labels_on(each)]
         standing = [each for each in found if each["State"] not in ("deleting", "deleted")]
         return [_volume(each) for each in sorted(standing, key=lambda each: each["CreateTime"])]
 
@@ -283,9 +138,9 @@ class Ec2(Cloud[Ec2Site]):
             AvailabilityZone=self._network["AvailabilityZone"],
             Size=size // GIB,
             VolumeType="gp3",
-            TagSpecifications=_tagging({"Name": name, **labels}, "volume"),
+            TagSpecifications=tagged({"Name": name, **labels}, "volume"),
         )
-        return _volume(made | {"Tags": _tags(labels)})
+        return _volume(made | {"Tags": as_tags(labels)})
 
     def _resize(self, volume: str, size: int) -> None:
         self._call("modify_volume", VolumeId=volume, Size=-(-size // GIB))
@@ -313,7 +168,7 @@ class Ec2(Cloud[Ec2Site]):
         is_spot = self.site.spot and not (launch.volumes or launch.port.public)
         made = self._call(
             "run_instances",
-            wait_out=[_NO_PORT, "InvalidNetworkInterface.InUse"],
+            wait_out=[NO_PORT, "InvalidNetworkInterface.InUse"],
             ClientToken=launch.token,
             ImageId=launch.image,
             InstanceType=launch.flavour.id,
@@ -323,10 +178,10 @@ class Ec2(Cloud[Ec2Site]):
             NetworkInterfaces=[{"DeviceIndex": 0, "NetworkInterfaceId": launch.port.id, "DeleteOnTermination": False}],
             BlockDeviceMappings=[{"DeviceName": root["DeviceName"], "Ebs": disk | {"DeleteOnTermination": True}}],
             MetadataOptions={"HttpTokens": "required"},
-            TagSpecifications=_tagging({"Name": launch.name, **launch.labels}, "instance"),
+            TagSpecifications=tagged({"Name": launch.name, **launch.labels}, "instance"),
             **({"InstanceMarketOptions": {"MarketType": "spot"}} if is_spot else {}),
         )
-        return _instance(made["Instances"][0] | {"Tags": _tags(launch.labels)})
+        return _instance(made["Instances"][0] | {"Tags": as_tags(launch.labels)})
 
     def _describe(self, instance: Instance) -> Any:
         found = self._call("describe_instances", wait_out=[_NO_INSTANCE], InstanceIds=[instance.id])
@@ -353,7 +208,7 @@ class Ec2(Cloud[Ec2Site]):
             )
 
     def relabel(self, instance: Instance, labels: Labels) -> None:
-        self._call("create_tags", wait_out=[_NO_INSTANCE], Resources=[instance.id], Tags=_tags(labels))
+        self._call("create_tags", wait_out=[_NO_INSTANCE], Resources=[instance.id], Tags=as_tags(labels))
 
     def resize_disk(self, instance: Instance, size: int) -> None:
         found = self._describe(instance)
@@ -381,7 +236,7 @@ class Ec2(Cloud[Ec2Site]):
         return ""
 
     def snapshot(self, instance: Instance, name: str, labels: Labels) -> str:
-        tagging = _tagging(labels, "image", "snapshot")
+        tagging = tagged(labels, "image", "snapshot")
         # A killed bake may have left one of this name that is not ready.
         unique = f"{name}-{uuid.uuid4().hex[:8]}"
         image = self._call("create_image", InstanceId=instance.id, Name=unique, TagSpecifications=tagging)["ImageId"]
@@ -394,9 +249,9 @@ class Ec2(Cloud[Ec2Site]):
         return str(image)
 
     def snapshots(self) -> dict[str, Labels]:
-        wanted = _filters(tag_key=IMAGE, state="available")
-        found = self._api.all("ec2", "describe_images", "Images", Owners=["self"], Filters=wanted, MaxResults=_PAGE)
-        return {image["ImageId"]: _labels(image) for image in found}
+        wanted = filtering(tag_key=IMAGE, state="available")
+        found = self._api.all("ec2", "describe_images", "Images", Owners=["self"], Filters=wanted, MaxResults=PAGE)
+        return {image["ImageId"]: labels_on(image) for image in found}
 
     def delete_snapshot(self, image: str) -> None:
         if found := self._image(image):
@@ -408,17 +263,3 @@ class Ec2(Cloud[Ec2Site]):
                     wait_out=["InvalidSnapshot.InUse"],
                     SnapshotId=disk["SnapshotId"],
                 )
-
-
-def _single_rules(permissions: Iterable[Mapping[str, Any]]) -> Iterator[dict[str, Any]]:
-    """EC2 gathers the sources of one port in one rule."""
-    sources = {
-        "IpRanges": "CidrIp",
-        "Ipv6Ranges": "CidrIpv6",
-        "UserIdGroupPairs": "GroupId",
-        "PrefixListIds": "PrefixListId",
-    }
-    for each in permissions:
-        base = {key: each[key] for key in ("IpProtocol", "FromPort", "ToPort") if key in each}
-        for kind, key in sources.items():
-            yield from (base | {kind: [{key: source[key]}]} for source in each.get(kind, ()))

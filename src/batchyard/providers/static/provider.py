@@ -193,9 +193,6 @@ class Static(Provider[StaticSite]):
             for tags in map(by_name.__getitem__, hosts)
         }
 
-    def fence(self, hosts: Collection[str]) -> None:
-        self.destroy(self.plan_fencing(hosts))
-
     def _examine(self, node: str, address: str) -> str:
         cpus, memory = survey(self.root_at(node, address), address, None, None)
         return f"root through SSH at {address}; {cpus} cores, {shown_size(memory)} of memory"
