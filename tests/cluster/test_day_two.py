@@ -157,3 +157,27 @@ def test_the_history_counts_the_failures_and_no_planned_rebuild(site):
     terms = workers["mttf"], workers["time_to_detect"], workers["time_to_repair"]
     assert 0 < workers["availability"] == pytest.approx(terms[0] / sum(terms))
     assert {"made", "ready", "failed", "destroyed", "job requeued"} <= {event["event"] for event in found["events"]}
+
+
+@long
+def test_watch_rebuilds_a_dead_worker_and_its_job_runs_again(site):
+    site.run("worker-2", "watched")
+    before = site.machines()
+    site.kill("worker-2")
+    assert {"node": "worker-2", "action": "rebuild"} in site.yard.json("watch", "--once")["actions"]
+    eventually(lambda: len(site.notes("watched")) == 2, 100)
+    site.finish("watched")
+    assert replaced(site, before) == {"worker-2"}
+
+
+@long
+def test_a_vms_new_image_is_rolled_out_and_back(site):
+    if (site.system, site.place) != ("slurm", "lab"):
+        pytest.skip("images are the same work for each system, and test_upgrade.py has containers")
+    site.yard.batchyard("upgrade", "-y")
+    old, recipe = site.yard.nodes("image"), site.yard.folder / "recipes/extras.py"
+    recipe.write_text(recipe.read_text() + '    yield File("/etc/new", "", phase="install")\n')
+    assert set(site.yard.json("upgrade", "-y")["proven"]) == WORKERS
+    assert {node for node, image in site.yard.nodes("image").items() if image != old[node]} == WORKERS
+    site.yard.batchyard("upgrade", "-y", "--rollback", "worker")
+    assert site.yard.nodes("image") == old

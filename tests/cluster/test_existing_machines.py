@@ -1,9 +1,11 @@
 """`provider: static`, a bastion and `site prepare`, on naked containers that batchyard has no key for."""
 
+import os
+
 import pytest
 
 from outside import PASSWORD, outside
-from yard import eventually
+from yard import BIN, eventually
 
 NODES = ("head-1", "worker-1", "worker-2")
 POOLS = ('Pool("head", roles=["slurm_server"])', 'Pool("worker", roles=["slurm_worker"], count=2)')
@@ -28,8 +30,14 @@ def test_existing_machines_become_a_cluster_and_are_given_back(yard, tmp_path):
         yard.batchyard("site", "init", "static", "metal", *machines, *keys)
 
         assert "shows the unknown host key" in failures(yard, "metal")["machine head-1"]
-        for node in NODES:
+        for node in NODES[1:]:
             far.know(node)
+        terminal, keyboard = os.openpty()
+        os.write(terminal, b"y\n")
+        yard.environment["BATCHYARD_PASSWORD"] = PASSWORD
+        assert yard.start(BIN / "batchyard", "site", "check", "metal", stdin=keyboard).wait() == 0
+        assert far.tags["head-1"].host_key in far.known_hosts.read_text()
+        del yard.environment["BATCHYARD_PASSWORD"]
         far.let_in("worker-2")  # by key, and the others by password
         assert "Set BATCHYARD_PASSWORD" in failures(yard, "metal")["machine worker-2"]
         yard.environment["BATCHYARD_PASSWORD"] = "wrong"
@@ -89,6 +97,15 @@ def test_naked_hosts_become_hypervisors(yard, tmp_path):
         far.on("hv-1", IN_A_CONTAINER)
         assert failures(yard, "new", status=0) == {}
         assert far.on("hv-1", "virsh list --all --name; ls /var/lib/libvirt/images") == ""
+
+        yard.environment["BATCHYARD_PASSWORD"] = PASSWORD
+        far.on("hv-1", "ip link add spare type veth")
+        site += "bridge: br0\naddresses: 10.9.0.2-10.9.0.9\nattributes: {hypervisor: {uplink: host0}}\n"
+        yard.write("inventories/sites/new.yaml", site)
+        assert "would cut the host off" in yard.batchyard("site", "prepare", "new", status=1).stderr
+        yard.write("inventories/sites/new.yaml", site.replace("host0", "spare"))
+        yard.batchyard("site", "prepare", "new")
+        assert far.on("hv-1", "ls /sys/class/net/br0/brif") == "spare"
 
 
 @pytest.mark.long

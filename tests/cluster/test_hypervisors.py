@@ -83,7 +83,11 @@ def test_a_job_runs_on_while_its_worker_and_its_head_move(site):
     booted = {node: site.on(node, BOOT) for node in hosts}
     yard.batchyard("migrate", "worker-1", hosts["head-1"])
     assert not [name for name in far.files(hosts["worker-1"]) if name.startswith("demo-")]
+    site.declare(head='memory="512M", apart="worker"', worker='memory="512M", apart=True')
+    assert "head-1, worker-1 are to stay apart" in yard.batchyard("plan").all
+    site.declare(head='memory="512M"', worker='memory="512M", apart=True')
     yard.batchyard("evacuate", hosts["head-1"])
+    assert f"{hosts['head-1']} is evacuated" in yard.batchyard("status").stderr
     assert far.domains(hosts["head-1"]) == set()
     assert yard.nodes("host")["worker-1"] == hosts["worker-1"]
     site.finish("moved")

@@ -86,7 +86,7 @@ OTHERS = [
     ),
     case('own.yaml:1: unknown recipe "mugne"', OWN, files={"roles/own.yaml": "recipes: [mugne]"}),
     case("there is no file", OWN, files={"roles/own.yaml": "deploys: ['deploys/x.py:x']"}),
-    case('needs the key "subnet", and either "uri" or', files={SITE: "provider: libvirt"}),
+    case('needs one of the keys "uri" and', files={SITE: "provider: libvirt"}),
     case('s.yaml:2: the key "provider" stands twice', files={SITE: "provider: lab\nprovider: containers"}),
     case("s.yaml:2: found character '\\t'", files={SITE: "attributes:\n\ttime: {}"}),
     case('s.yaml:1: the key "provider" is missing', files={SITE: ""}),

@@ -30,6 +30,9 @@ class Provider(Containers):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
+        ("provider: lab\nsubnet: 10.0.0.0", "give the length of its prefix"),
+        ("provider: lab\nsubnet: 10.0.0.5/24", "write 10.0.0.0/24"),
+        ("provider: lab\naddresses: 10.0.0.50-99", "is not a range"),
         (TWO, 'name the "bridge"'),
         (f"{TWO}bridge: br0", 'say which "addresses" are yours'),
         (f"{TWO}bridge: br0\naddresses: 10.0.0.9-10.0.0.5", "ends before it begins"),
@@ -80,3 +83,25 @@ def test_domains_are_found_by_their_leases_and_keep_their_nodes():
     found = Domains("test:///default", 10).matching({"w": "te*", "other": "x*"}, IPv4Network("192.168.0.0/16"))
     assert len(found["w"]) == 1 and not found["other"]
     assert named({"w": ["a", "b", "c"]}, {"w-2": "a"}) == {"w-1": "b", "w-2": "a", "w-3": "c"}
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["lab", "s", "hypervisors=three"], "hypervisors: should be a valid integer"),
+        (["libvirt", "s", "ssh://host/system"], "a libvirt URI such as qemu+ssh://"),
+        (["ec2", "s", "region=eu-central-1a"], "is not a region"),
+        (["openstack", "s"], "credentials are not whole"),
+    ],
+)
+def test_site_init_writes_no_wrong_value(yard, words, message):
+    yard.declare('Pool("a")')
+    yard.environment["OS_AUTH_URL"] = "http://127.0.0.1:1/v3"
+    assert message in yard.batchyard("site", "init", *words, status=2).stderr
+    assert not (yard.folder / "inventories/sites").exists()
+
+
+def test_a_site_that_was_not_asked_says_so(yard):
+    yard.declare('Pool("a")')
+    yard.environment |= {"ONE_XMLRPC": "http://127.0.0.1:1/RPC2", "ONE_AUTH": "nowhere"}
+    assert "# The site was not asked: cannot read" in yard.batchyard("site", "init", "opennebula", "s").stdout

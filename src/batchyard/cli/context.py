@@ -24,7 +24,7 @@ Inventory = Annotated[
 ]
 Json = Annotated[bool, typer.Option("--json", help="Write one JSON document to stdout.")]
 Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask before destroying.")]
-Harmless = Annotated[bool, typer.Option("--yes", "-y", help="Changes nothing: this command never asks.")]
+Harmless = Annotated[bool, typer.Option("--yes", "-y", help="Not needed: this command never asks.")]
 
 given_before_command: list[Path] = []
 

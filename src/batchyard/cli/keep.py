@@ -84,7 +84,10 @@ def evacuate(
         from batchyard.lifecycle import moves
 
         outcome = moves.readmit(live, host) if undo else moves.evacuate(live, host)
-    conclude(live, outcome, json, "readmission" if undo else "evacuation")
+    if undo and not json:
+        print(f"{host} takes new nodes.")
+    else:
+        conclude(live, outcome, json, "evacuation")
 
 
 def drain(

@@ -84,7 +84,7 @@ def status(
             ]
             for node in nodes
         )
-        show(table(["NODE", "POOL", "ADDRESS", "HOST", "MACHINE", "IMAGE", "AGE", "BATCH", ""], rows))
+        show(table(["NODE", "POOL", "ADDRESS", "HOST", "MACHINE", "IMAGE", "IMAGE AGE", "BATCH", ""], rows))
     show((f"note: {problem}" for problem in problems), sys.stderr)
     raise typer.Exit(any(node.machine == "unknown" for node in nodes))
 

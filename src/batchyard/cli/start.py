@@ -43,8 +43,10 @@ def conclude_checks(verdicts: Sequence["Verdict"], json: bool) -> None:
     else:
         for verdict in sorted(verdicts, key=lambda verdict: not verdict.ok):
             detail = f": {verdict.detail}".replace("\n", "\n      ") if verdict.detail else ""
-            show([f"{'ok  ' if verdict.ok else 'FAIL'}  {verdict.name}{detail}"])
-        print(f"{failed} of {len(verdicts)} checks failed." if failed else f"All {len(verdicts)} checks passed.")
+            show([f"{verdict.mark:4}  {verdict.name}{detail}"])
+        tried = sum(verdict.mark != "skip" for verdict in verdicts)
+        untried = f", and {len(verdicts) - tried} could not be tried" * (tried < len(verdicts))
+        print(f"{failed} of {tried} checks failed." if failed else f"All {tried} checks passed{untried}.")
     raise typer.Exit(bool(failed))
 
 

@@ -9,6 +9,7 @@ from batchyard.lifecycle.deploys import load_deploys
 from batchyard.lifecycle.live import LiveCluster
 from batchyard.lifecycle.outcome import MACHINE
 from batchyard.model.errors import InputError, listed
+from batchyard.model.layout import in_natural_order
 from batchyard.model.schema import shown_size
 from batchyard.providers.protocol import Shape
 
@@ -86,8 +87,22 @@ def decide(
     surplus = [node for node in live.surplus if only is None or node in remove]
     unknown = [node for node in live.observation.unknown if node in chosen or node in surplus]
     removable = [node for node in surplus if live.state(node) != "unknown"]
-    notes += live.observation.problems
+    notes += [*live.observation.problems, *crowded(live)]
     return Decision(only, nodes, servers, create, start, grow, removable, notes, unknown, lacking)
+
+
+def crowded(live: LiveCluster) -> list[str]:
+    """Machines that were made before their pools were to stay apart. `up` moves none."""
+    together: dict[tuple[str, str, str], list[str]] = {}
+    for node, machine in live.observation.machines.items():
+        profile = live.blueprint.slots.get(node)
+        if profile and profile.pool.group and not profile.site.has_containers:
+            together.setdefault((profile.site.name, machine.host, profile.pool.group), []).append(node)
+    return [
+        f"{listed(nodes)} are to stay apart, but share {host}. Move one with: batchyard migrate {nodes[-1]} HOST"
+        for (_, host, _), group in together.items()
+        if len(nodes := in_natural_order(group)) > 1
+    ]
 
 
 def has_members(live: LiveCluster, node: str) -> bool:

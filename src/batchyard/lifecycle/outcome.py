@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from batchyard.converge.compare import Change
 from batchyard.model.errors import BatchyardError
 
+NOT_TRIED = "not tried"
 MACHINE = "machine"
 
 
@@ -16,6 +17,10 @@ class Verdict:
     name: str
     ok: bool
     detail: str = ""
+
+    @property
+    def mark(self) -> str:
+        return "FAIL" if not self.ok else "skip" if self.detail.startswith(NOT_TRIED) else "ok"
 
 
 @dataclass

@@ -27,7 +27,7 @@ class NodeStatus:
 
 
 def status(live: LiveCluster) -> tuple[list[NodeStatus], list[str]]:
-    """The nodes, and why anything about them is unknown."""
+    """The nodes, and what of the site or the scheduler is out of service."""
     problems = []
     try:
         live.look()
@@ -36,6 +36,12 @@ def status(live: LiveCluster) -> tuple[list[NodeStatus], list[str]]:
         live.look(Observation())
     site_answers, workers = not problems, None
     problems += live.observation.problems
+    records = [seen.record for seen in live.sites.seen.values() if seen.record]
+    problems += [
+        f"{host} is evacuated, and gets no new nodes until: batchyard evacuate --undo {host}"
+        for record in records
+        for host in record.placement.closed
+    ]
     if live.state(live.head) == "running":
         try:
             workers = batch.workers() if (batch := live.batch()) else {}

@@ -7,6 +7,7 @@ from testinfra.backend.base import BaseBackend, CommandResult
 from testinfra.host import Host
 
 from batchyard.lifecycle import proof
+from batchyard.lifecycle.decide import crowded
 from batchyard.lifecycle.live import LiveCluster
 from batchyard.lifecycle.outcome import Verdict
 from batchyard.lifecycle.plan import AT_ONCE, plan
@@ -45,7 +46,7 @@ def host_of(live: LiveCluster, node: str) -> Any:
 def verify(live: LiveCluster) -> list[Verdict]:
     drift = plan(live)
     reachable = [node for node in live.members if live.state(node) == "running" and node not in drift.failures]
-    verdicts = []
+    verdicts = [Verdict("nodes are apart", False, text) for text in crowded(live)]
     for node, changes in drift.changes.items():
         differences = listed((f"{change.action} {change.resource}" for change in changes), 5)
         problem = str(drift.failures.get(node, "")) or (f"up would {differences}" if changes else "")

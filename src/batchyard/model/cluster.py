@@ -36,7 +36,7 @@ class Declaration(Schema):
             try:
                 super().__init__(**fields, **({} if name is None else {"name": name}))
             except ValidationError as error:
-                raise refusal(error, source.at) from None
+                raise refusal(error.errors()[0], source.at) from None
         self._source = source
 
     @property

@@ -2,12 +2,35 @@
 
 import re
 from collections.abc import Collection, Iterable, Mapping
-from ipaddress import IPv4Address, IPv4Network
-from typing import Any, NamedTuple
+from ipaddress import IPv4Address, IPv4Interface, IPv4Network
+from typing import Annotated, Any, NamedTuple
 
+from pydantic import AfterValidator, BeforeValidator
 from pydantic_core import CoreSchema, core_schema
 
 from batchyard.model.cluster import Pool
+
+_ADDRESS = r"\d+(?:\.\d+){3}"
+
+
+def _network(text: object) -> IPv4Network:
+    try:
+        interface = IPv4Interface(str(text).strip())
+    except ValueError:
+        raise ValueError(f"{text!r:.60} is not a network, such as 10.10.6.0/24") from None
+    if interface.ip != interface.network.network_address:
+        raise ValueError(f"{interface} is one address in a network; write {interface.network}")
+    return interface.network
+
+
+def _subnet(network: IPv4Network) -> IPv4Network:
+    if network.prefixlen > 30:
+        raise ValueError(f"{network} has no room for a node; give the length of its prefix, as in 10.10.6.0/24")
+    return network
+
+
+Network = Annotated[IPv4Network, BeforeValidator(_network)]
+Subnet = Annotated[Network, AfterValidator(_subnet)]
 
 
 class Span(NamedTuple):
@@ -20,7 +43,7 @@ class Span(NamedTuple):
     def parse(cls, text: object) -> "Span":
         if isinstance(text, Span):
             return text
-        if not (ends := re.fullmatch(r"\s*([\d.]+)\s*[-\u2013]\s*([\d.]+)\s*", str(text))):
+        if not (ends := re.fullmatch(rf"\s*({_ADDRESS})\s*[-\u2013]\s*({_ADDRESS})\s*", str(text))):
             raise ValueError(f"{text!r:.60} is not a range of addresses, such as 10.10.6.50-10.10.6.99")
         if (span := cls(IPv4Address(ends[1]), IPv4Address(ends[2]))).size == 0:
             raise ValueError(f"the range {span} ends before it begins")

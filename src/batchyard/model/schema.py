@@ -17,7 +17,7 @@ from pydantic import (
     WithJsonSchema,
     model_validator,
 )
-from pydantic_core import PydanticCustomError
+from pydantic_core import ErrorDetails, PydanticCustomError
 
 from batchyard.model.errors import InputError, unknown
 
@@ -65,12 +65,11 @@ def validated(model: type[Model], data: Any, where: Callable[..., str], under: K
     try:
         return model.model_validate(data)
     except ValidationError as error:
-        raise refusal(error, where, under) from None
+        raise refusal(error.errors()[0], where, under) from None
 
 
-def refusal(error: ValidationError, where: Callable[..., str], under: KeyPath = ()) -> InputError:
-    """The first fault as a message. `where` turns a path of keys into a file and a line."""
-    fault = error.errors()[0]
+def refusal(fault: ErrorDetails, where: Callable[..., str], under: KeyPath = ()) -> InputError:
+    """The fault as a message. `where` turns a path of keys into a file and a line."""
     path = (*under, *(part for part in fault["loc"] if part != "[key]"))
     dotted = ".".join(map(str, path))
     if fault["type"] == "unknown_key":

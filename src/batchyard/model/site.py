@@ -5,10 +5,10 @@ from ipaddress import IPv4Network
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Self
 
-from pydantic import AfterValidator, Field, PrivateAttr, model_validator
+from pydantic import AfterValidator, Field, PrivateAttr, ValidationInfo, field_validator
 
 from batchyard.model.errors import InputError, unknown
-from batchyard.model.layout import Span, usable
+from batchyard.model.layout import Span, Subnet, usable
 from batchyard.model.schema import Duration, HostName, Schema, Sha256, Source, matching
 from batchyard.model.system import SYSTEMS
 
@@ -52,12 +52,12 @@ class Site(Schema):
     places: ClassVar[bool] = False  # it can keep nodes on different hosts
 
     provider: str
-    subnet: IPv4Network | None = None
+    subnet: Subnet | None = None
     addresses: Span | None = None
     image: str = "debian-12"
     images: Mapping[str, SiteImage] = Field(default_factory=dict)
     bake: bool = True
-    boot_timeout: int = Field(default=180, ge=1)
+    boot_timeout: Duration = Field(default=180, gt=0)
     endpoint: HostName | None = None
     tunnel: bool = True
     attributes: dict[str, Any] = Field(default_factory=dict)
@@ -65,11 +65,12 @@ class Site(Schema):
     _name: str = PrivateAttr("")
     _source: Source = PrivateAttr(Source(Path("site")))
 
-    @model_validator(mode="after")
-    def _addresses_fit(self) -> Self:
-        if self.subnet and self.addresses and not all(end in self.subnet for end in self.addresses):
-            raise ValueError(f"the addresses {self.addresses} are not all in the subnet {self.subnet}")
-        return self
+    @field_validator("addresses")
+    @classmethod
+    def _addresses_fit(cls, addresses: Span | None, known: ValidationInfo) -> Span | None:
+        if (subnet := known.data.get("subnet")) and addresses and not all(end in subnet for end in addresses):
+            raise ValueError(f"{addresses} are not all in the subnet {subnet}")
+        return addresses
 
     def declared_as(self, name: str, source: Source) -> Self:
         self._name, self._source = name, source

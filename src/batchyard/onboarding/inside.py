@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable
 
+from batchyard.lifecycle.outcome import NOT_TRIED
 from batchyard.model.errors import BatchyardError
 from batchyard.model.schema import GIB, shown_size
 from batchyard.model.site import Site
@@ -59,11 +60,12 @@ class Inside:
             raise BatchyardError(
                 f"only {shown_size(blocks * size)} are free on /; free some, or use an image that grows to its disk"
             )
-        return f"{shown_size(blocks * size)} free{', and a volume works' * bool(folders[1:])}"
+        volume = ", and a volume works" if folders[1:] else "; no volume was tried, as it would stay in the cluster"
+        return f"{shown_size(blocks * size)} free{volume * bool(self._shape)}"
 
     def _way(self) -> str:
         if not self._head:
-            return "not tried, as no head runs on this network"
+            return f"{NOT_TRIED}, as no head runs on this network"
         if cause := self._dial(self._head, 22):
             raise BatchyardError(
                 f"{self._head}: {cause}. The hosts' bridges must be joined; a second site needs a route, or its tunnel."

@@ -88,7 +88,7 @@ def _converge(
 def prepare_site(project: Project, name: str, progress: Progress, *, dry: bool = False) -> Outcome:
     """A host that fails stops no other. With `dry`, nothing is changed."""
     if not isinstance(site := project.site(name), LibvirtSite):
-        raise InputError(f'"{name}" is a site of {site.provider}, which has no hypervisors to prepare')
+        raise InputError(f'"{name}" is a site of {site.provider}, and only libvirt hosts need preparing')
     outcome, doors = Outcome(), {host: _door(host, site) for host in site.hosts}
     with closing(Outsider(None, site.key_file, progress, site.timeout)) as outsider:
         found: list[_Reached] = []

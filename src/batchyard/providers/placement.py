@@ -60,10 +60,9 @@ def place(
         ]
         if not (fitting := [room for room in choices if not room.lack(shape)]):
             size = f"{shape.cpus} core{'s' * (shape.cpus > 1)}, {shown_size(shape.memory)} of memory"
-            lacks = (
-                listed((f"{room.host} {room.lack(shape)}" for room in choices), 4)
-                or "no other hypervisor answers and is open"
-            )
+            causes = [f"{room.host} {room.lack(shape)}" for room in choices]
+            causes += [f"{room.host} is evacuated" for room in rooms if room.closed and room not in choices]
+            lacks = listed(causes, 4) or "no other hypervisor answers"
             raise NoRoomError(
                 f"there is no room for {shape.node} ({size}, {shown_size(disk_of(shape))} of disk): {lacks}"
             )

@@ -101,6 +101,11 @@ class Entry:
     example: Any = None
 
 
+def undiscovered(why: object) -> Entry:
+    """Heads a file that the site could not be asked for."""
+    return Entry("provider", None, f"The site was not asked: {why}")
+
+
 class LockStore(Protocol):
     """The place of a cluster's lock. Each call is atomic, and acts only on the holding that it names."""
 

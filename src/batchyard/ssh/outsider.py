@@ -137,7 +137,10 @@ class Outsider:
                 peer.start_client(timeout=self._patience)
                 return peer.get_remote_server_key()
         except (OSError, EOFError, paramiko.SSHException) as error:
-            raise UnreachableError(f"{door.name} gives no SSH answer at {settings.address}: {error}") from None
+            raise UnreachableError(
+                f"{door.name} gives no SSH answer at {settings.address}: {error}. "
+                f"Is it on, and is port {settings.port} open to you or to the site's gateway?"
+            ) from None
 
     def host_key(self, door: Door) -> str:
         """From the site file, or known_hosts, or else the user's word, which goes into known_hosts."""

@@ -2,13 +2,13 @@
 
 import hashlib
 from collections.abc import Mapping
-from ipaddress import IPv4Network
-from typing import Annotated, Self
+from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
 from batchyard.model.errors import InputError, unknown
-from batchyard.model.schema import Line
+from batchyard.model.layout import Network
+from batchyard.model.schema import Duration, Line
 from batchyard.model.site import RemoteSite, SiteImage
 
 
@@ -16,6 +16,13 @@ class CloudImage(SiteImage):
     """An image at the cloud that runs cloud-init."""
 
     id: Line
+
+    @model_validator(mode="before")
+    @classmethod
+    def _has_an_id(cls, data: Any) -> Any:
+        if isinstance(data, str | int):
+            raise ValueError(f"say which system it is too: {{id: {data}, os: debian-12}}")
+        return data
 
     @property
     def key(self) -> str:
@@ -27,11 +34,11 @@ class CloudSite(RemoteSite):
     images: Mapping[str, CloudImage] = Field(default_factory=dict)
     flavours: tuple[Line, ...] = ()
     ssh_from: Annotated[
-        tuple[IPv4Network, ...], BeforeValidator(lambda value: [value] if isinstance(value, str) else value or ())
+        tuple[Network, ...], BeforeValidator(lambda value: [value] if isinstance(value, str) else value or ())
     ] = ()
     public: bool | None = None
     containers: bool = False
-    boot_timeout: int = Field(default=600, ge=1)
+    boot_timeout: Duration = Field(default=600, gt=0)
 
     @model_validator(mode="after")
     def _has_a_way_in(self) -> Self:

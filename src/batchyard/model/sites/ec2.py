@@ -11,7 +11,7 @@ class Ec2Site(CloudSite):
     driver = "batchyard.providers.ec2.platform:Ec2"
     needs = ("boto3", "boto3; install it with: batchyard doctor --fix --for ec2")
 
-    region: Annotated[str, matching(r"[a-z]+(-[a-z0-9]+)+", "a region such as eu-central-1")]
+    region: Annotated[str, matching(r"[a-z]+(-[a-z]+)+-\d+", "a region such as eu-central-1")]
     network: Annotated[str, matching(r"subnet-[0-9a-f]+", "a subnet's id, such as subnet-0123abcd")]
     profile: Line | None = None
     bucket: Annotated[str, matching(r"[a-z0-9][a-z0-9.-]{2,62}", "the name of an S3 bucket")] | None = None

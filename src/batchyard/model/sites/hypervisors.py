@@ -12,7 +12,9 @@ from batchyard.model import layout
 from batchyard.model.schema import Schema, Size, matching
 from batchyard.model.site import RemoteSite, Site, VendorImage
 
-Uri = Annotated[str, matching(r"[a-z]+(\+[a-z0-9]+)?://[^\s/]*/\S+", "a libvirt URI such as qemu+ssh://host/system")]
+Uri = Annotated[
+    str, matching(r"(qemu|test)(\+[a-z0-9]+)?://[^\s/]*/\S+", "a libvirt URI such as qemu+ssh://host/system")
+]
 HostLabel = Annotated[str, matching(r"[\w][\w.:-]{0,252}", "a hypervisor's name")]
 Interface = Annotated[str, matching(r"[A-Za-z0-9][\w.-]{0,14}", "the name of a network interface")]
 MOST_HYPERVISORS = 500
@@ -109,8 +111,10 @@ class LibvirtSite(HypervisorSite, RemoteSite):
 
     @model_validator(mode="after")
     def _is_whole(self) -> Self:
-        if bool(self.uri) == bool(self.hypervisors) or not self.subnet:
-            raise ValueError('"provider: libvirt" needs the key "subnet", and either "uri" or "hypervisors"')
+        if bool(self.uri) == bool(self.hypervisors):
+            raise ValueError('"provider: libvirt" needs one of the keys "uri" and "hypervisors"')
+        if not self.subnet:
+            raise ValueError('the key "subnet" is missing')
         for key in ("name", "uri"):
             if twice := [text for text, times in Counter(getattr(h, key) for h in self.hosts).items() if times > 1]:
                 raise ValueError(f'two hypervisors have the {key} "{twice[0]}"')

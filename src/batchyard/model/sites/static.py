@@ -4,7 +4,7 @@ from collections import Counter
 from ipaddress import IPv4Address
 from typing import Annotated, Any, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from batchyard.model.errors import InputError, unknown
 from batchyard.model.keys import PublicKey
@@ -53,10 +53,17 @@ class StaticSite(RemoteSite):
             raise ValueError(
                 'existing machines keep their system and address, so "images" and "addresses" do not apply'
             )
-        for address, times in Counter(machine.address for machine in self.machines.values()).items():
-            if times > 1 or address not in self.subnet:
-                raise ValueError(f"{address} stands twice" if times > 1 else f"{address} is not in {self.subnet}")
         return self
+
+    @field_validator("machines")
+    @classmethod
+    def _addresses_differ(cls, machines: dict[str, Existing], known: ValidationInfo) -> dict[str, Existing]:
+        for address, times in Counter(machine.address for machine in machines.values()).items():
+            if times > 1:
+                raise ValueError(f"{address} stands twice")
+            if (subnet := known.data.get("subnet")) and address not in subnet:
+                raise ValueError(f"{address} is not in {subnet}")
+        return machines
 
     @property
     def has_containers(self) -> bool:

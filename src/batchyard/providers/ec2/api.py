@@ -10,6 +10,7 @@ from typing import Any
 import boto3
 from botocore import exceptions
 from botocore.config import Config
+from botocore.parsers import ResponseParserError
 
 from batchyard.model.errors import BatchyardError, InputError
 from batchyard.providers.cloud.things import LostReplyError, QuotaError
@@ -61,6 +62,8 @@ def _translated(operation: str, *, makes: bool) -> Iterator[None]:
         raise InputError(" ".join(str(error).split())) from None
     except exceptions.HTTPClientError as error:
         raise lost(f"AWS did not finish its answer to {operation}: {error}") from None
+    except ResponseParserError:
+        raise lost(f"the answer to {operation} is not one of AWS's; look at the region and any proxy") from None
     except exceptions.BotoCoreError as error:
         raise SiteUnreachableError(f"cannot reach AWS: {' '.join(str(error).split())}") from None
 

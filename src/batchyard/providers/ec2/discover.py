@@ -6,7 +6,7 @@ from typing import Any
 from batchyard.model.errors import listed
 from batchyard.providers.cloud.things import SSH_FROM
 from batchyard.providers.ec2.api import Api, NoCredentialsError
-from batchyard.providers.protocol import Entry
+from batchyard.providers.protocol import Entry, undiscovered
 
 DEBIAN = "136693071363"  # the account that publishes Debian's own images
 
@@ -22,15 +22,18 @@ def _images(api: Api) -> dict[str, dict[str, str]]:
 
 def discover(given: Mapping[str, Any]) -> list[Entry]:
     api, subnets, images = Api(given.get("region"), given.get("profile"), 10), list[Any](), None
+    heading = [] if api.region else [undiscovered("no region is known")]
     try:
         if api.region:
             subnets, images = api.all("ec2", "describe_subnets", "Subnets"), _images(api)
-    except NoCredentialsError:
+    except NoCredentialsError as error:
         if given:
             raise
+        heading = [undiscovered(error)]
     subnets.sort(key=lambda subnet: (not subnet["MapPublicIpOnLaunch"], subnet["AvailabilityZone"]))
     found = listed((f"{each['SubnetId']} ({each['CidrBlock']}, {each['AvailabilityZone']})" for each in subnets), 6)
     return [
+        *heading,
         Entry("region", api.region, "Credentials come from AWS_PROFILE, ~/.aws or the environment", "eu-central-1"),
         Entry(
             "network",

@@ -228,7 +228,7 @@ class Ec2(Network):
             states = {each["State"]["Name"] for batch in batches for each in self._described(instance_id=batch)}
             if states <= {"terminated"}:
                 return
-        raise BatchyardError(f"EC2 has not ended {', '.join(names[:4])} in {self.site.boot_timeout} s")
+        raise BatchyardError(f"EC2 has not ended {', '.join(names[:4])} in {self.site.boot_timeout:.0f} s")
 
     def console_of(self, instance: Instance) -> str:
         with suppress(RefusalError):

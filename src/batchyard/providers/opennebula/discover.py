@@ -14,7 +14,7 @@ from batchyard.providers.opennebula.api import ALL, Api, pick
 from batchyard.providers.opennebula.credentials import NoCredentialsError
 from batchyard.providers.opennebula.images import can_boot, image_datastores
 from batchyard.providers.opennebula.templates import labels_on, number, text
-from batchyard.providers.protocol import Entry
+from batchyard.providers.protocol import Entry, undiscovered
 
 _FAMILIES = {"el": "alma|rocky|rhel"}
 _INNER = [IPv4Network(block) for block in ("10.0.0.0/8", "172.16.0.0/12", "192.168.0.0/16", "100.64.0.0/10")]
@@ -50,21 +50,24 @@ def _by_system(images: list[Element]) -> dict[str, dict[str, object]]:
 def discover(given: Mapping[str, Any]) -> list[Entry]:
     api, url = Api(given.get("url"), 10), None
     networks, datastores, images, trusted = list[Element](), list[Element](), list[Element](), list[Element]()
+    heading = []
     try:
         url, user = api.url, number(api("user.info", -1))
         networks = [each for each in api.pool("vnpool.info", whose=ALL) if not ranges.unfit(each)]
         datastores = sorted(image_datastores(api), key=lambda each: -number(each, "FREE_MB"))
         images = [each for each in api.pool("imagepool.info", whose=ALL) if can_boot(each) and not labels_on(each)]
         trusted = [each for each in images if number(each, "UID") in (0, user)]  # any user may share an image
-    except NoCredentialsError:
+    except NoCredentialsError as error:
         if given:
             raise
+        heading = [undiscovered(error)]
     networks.sort(key=lambda each: (bool(ranges.unfiltering_driver(each)), not _is_inner(each)))
     own = [pick(networks, "network", given["network"], "network")] if url and "network" in given else networks[:1]
     outer = [each for each in networks if not _is_inner(each) and each not in own]
     dns = [word for each in own for word in ranges.setting(each, "DNS").split() if re.fullmatch(r"[\d.]+", word)]
     systems, example = _by_system(trusted), {"debian-12": {"id": 0, "os": "debian-12"}}
     return [
+        *heading,
         Entry("url", url, "Else ONE_XMLRPC. The login is in ONE_AUTH or ~/.one/one_auth", "https://one.example/RPC2"),
         Entry("network", _first(own), f"By id or name. Each node reserves an address in it. {_found(networks)}", 0),
         Entry("public_network", _first(outer), f"For a second address of the head's. {_found(outer)}", 1),

@@ -131,7 +131,7 @@ class Machines(Networks, Images):
                 if not is_ending(state_of(vm)):
                     self._act("terminate-hard", number(vm))
         if doomed:
-            raise BatchyardError(f"after {self.site.boot_timeout} s, {listed(map(_described, doomed), 3)}")
+            raise BatchyardError(f"after {self.site.boot_timeout:.0f} s, {listed(map(_described, doomed), 3)}")
         if standing:
             raise BatchyardError(
                 f"{_described(vm := standing[0])} and may hold the only current copy of its volumes, so it was kept: "

@@ -95,7 +95,9 @@ class Networks(Cloud[OpenNebulaSite]):
         """Its name and its share of the quota are free only when it is gone."""
         self._api("vn.delete", reservation, wait_out="wrong state", may_be_gone=True)
         if not any(self._api.info("vn", reservation) is None for _ in waits(self.site.boot_timeout)):
-            raise BatchyardError(f"OpenNebula has not deleted the network {reservation} in {self.site.boot_timeout} s")
+            raise BatchyardError(
+                f"OpenNebula has not deleted the network {reservation} in {self.site.boot_timeout:.0f} s"
+            )
 
     def ports(self, owner: str) -> list[Port]:
         held = self._reservations(owner)

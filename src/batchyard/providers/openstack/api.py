@@ -121,7 +121,12 @@ class Api:
     def _access(self) -> Any:
         session = self._connection.session
         with _connecting(f"Keystone at {getattr(session.auth, 'auth_url', '')}"):
-            access = session.auth.get_access(session) if hasattr(session.auth, "get_access") else None
+            try:
+                access = session.auth.get_access(session) if hasattr(session.auth, "get_access") else None
+            except Exception as error:
+                if type(error) is not Exception:  # keystoneauth has no class for a login that lacks a part
+                    raise
+                raise InputError(f"the OpenStack credentials are not whole: {line(error)}. {_RENEW}") from None
         if not (access and access.project_id):
             raise InputError("the OpenStack credentials name no project. Set project_name or OS_PROJECT_NAME")
         return access

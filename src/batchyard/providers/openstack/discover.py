@@ -8,7 +8,7 @@ from batchyard.model.errors import listed
 from batchyard.model.schema import MIB, shown_size
 from batchyard.providers.cloud.things import SSH_FROM
 from batchyard.providers.openstack.api import Api, NoCredentialsError
-from batchyard.providers.protocol import Entry
+from batchyard.providers.protocol import Entry, undiscovered
 
 _SPECIAL = ("pci_passthrough:", "resources", "accel:")  # GPUs and bare metal
 _SYSTEMS = {
@@ -49,13 +49,15 @@ def _images(api: Api) -> dict[str, dict[str, str]]:
 def discover(given: Mapping[str, Any]) -> list[Entry]:
     api = Api(given.get("cloud"), given.get("region"), 10)
     networks, subnets, flavours, images = dict[str, Any](), list[Any](), list[Any](), None
+    heading = []
     try:
         networks = {each["id"]: each for each in api.all("network", "networks")}
         subnets = [each for each in api.all("network", "subnets", ip_version=4) if each["network_id"] in networks]
         flavours, images = usable_flavours(api), _images(api)
-    except NoCredentialsError:
+    except NoCredentialsError as error:
         if given.get("cloud"):
             raise
+        heading = [undiscovered(error)]
     finally:
         api.close()
     external = {key: each["name"] for key, each in networks.items() if each.get("router:external")}
@@ -69,6 +71,7 @@ def discover(given: Mapping[str, Any]) -> list[Entry]:
     shown = listed((f"{name} ({each['cidr']})" for name, each in choices.items()), 8)
     sizes = listed(f"{each['name']} ({each['vcpus']}, {shown_size(each['ram'] * MIB)})" for each in flavours)
     return [
+        *heading,
         Entry("cloud", api.cloud, "Its entry in clouds.yaml. With none, the OS_* variables count.", "mycloud"),
         Entry("network", network, f"A network or one of its subnets. Found: {shown or 'none'}", "private"),
         Entry(
