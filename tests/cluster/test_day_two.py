@@ -90,7 +90,8 @@ def test_a_new_head_has_the_homes_the_queue_and_the_secrets(site, how):
     eventually(lambda: site.head(f"cat /home/alice/{how}.open") == "before")
     ledger, before = site.head("grep -v ^proven /srv/state/batchyard/ledger"), site.machines()
     if how == "dead":
-        site.head("sleep 6; sync")  # Slurm saves its queue every few seconds
+        assert site.place != "lab" or site.head("dmesg | grep 'Using nfsdcld'")
+        site.head("sleep 6")  # Slurm saves its queue every few seconds
         site.kill("head-1")
     assert site.yard.json("rebuild", "-y", "head-1")["proven"] == ["worker-2"]
     assert replaced(site, before) == {"head-1"}
@@ -106,6 +107,17 @@ def test_a_new_head_has_the_homes_the_queue_and_the_secrets(site, how):
     later = site.run(None, f"{how}-later")
     assert int(re.match(r"\d+", later)[0]) > int(re.match(r"\d+", queued)[0])
     site.finish(f"{how}-later")
+
+
+@long
+def test_a_job_whose_script_was_lost_does_not_stop_slurm(site):
+    if (site.system, site.place) != ("slurm", "containers"):
+        pytest.skip("it is Slurm's own, and VMs lose no script")
+    job = site.start(None, "emptied", "--begin=now+15")
+    site.head(f": >/srv/state/slurm/hash.{job[-1]}/job.{job}/script; sleep 6")
+    site.kill("head-1")
+    site.yard.batchyard("up")
+    assert site.head(f"grep 'JobId={job} .*JobState=FAILED' /srv/state/slurm/finished-jobs.log")
 
 
 def test_scaling_picks_idle_nodes_and_drains_busy_ones(site):

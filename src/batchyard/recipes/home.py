@@ -51,6 +51,7 @@ def _serve(node: NodeView) -> Yields:
     config = Template("/etc/nfs.conf.d/batchyard.conf", "home/nfs.conf.j2", state=STATE, phase="install")
     after_volume = needs_volume("nfs-server")
     yield from (config, after_volume, needs_volume("nfsdcld", STATE))
+    yield Template("/etc/systemd/system/nfsdcld.service.d/ready.conf", "home/nfsdcld.conf.j2", phase="install")
     if node.is_container:
         return
     clients = [peer.address for peer in node.cluster.admitted(recipe="home") if peer.name != node.cluster.head.name]

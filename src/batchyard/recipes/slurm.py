@@ -67,7 +67,8 @@ def server(node: NodeView, settings: Settings) -> Yields:
     yield Template(
         "/etc/systemd/system/slurmctld.service.d/crash.conf", "slurm/crash.conf.j2", state=_STATE, phase="install"
     )
-    yield Template("/usr/local/libexec/slurm-after-crash", "slurm/after-crash.sh.j2", mode=0o755, phase="install")
+    for name in ("after-crash", "lost-scripts"):
+        yield Template(f"/usr/local/libexec/slurm-{name}", f"slurm/{name}.sh.j2", mode=0o755, phase="install")
     yield Service("slurmctld", restart_on=[config, cgroup, unit])
     yield Listening(SERVER_PORT)
     last = f"{_STATE}/slurm.conf.last"  # while there is none, no worker has any settings
