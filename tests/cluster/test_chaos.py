@@ -27,6 +27,11 @@ SUBMIT = {
     "htcondor": "seq {first} {last} >list; condor_submit executable=job 'arguments=$(n)' "
     "job_lease_duration=120 -queue n from list </dev/null",
 }
+FAILED = {
+    "slurm": "grep alice /srv/state/slurm/finished-jobs.log | grep -Ev 'JobState=(COMPLETED|NODE_FAIL|PENDING)'",
+    "torque": "grep -h ';E;' /srv/state/torque/server_priv/accounting/* | grep -v Exit_status=0",
+    "htcondor": "condor_history -constraint 'ExitCode =!= 0' -af Args LastRemoteHost ExitCode ExitSignal RemoveReason",
+}
 # A container's disk has no size, so the folder in which its daemon keeps jobs gets a file system that has one.
 SPOOL = {
     "slurm": "/var/lib/slurm/slurmd",
@@ -185,7 +190,9 @@ class Campaign:
         site = self.site
         self.yard.batchyard("scale", "worker", BOUNDS[1])
         eventually(lambda: not site.batch.jobs(), 900)
-        assert set(map(int, site.head("cat /home/alice/done/*").split())) == set(range(self.submitted))
+        lost = set(range(self.submitted)) - set(map(int, site.head("cat /home/alice/done/*").split()))
+        files = " ".join(f"{job}.*" for job in lost)
+        assert not lost, site.head(f"cd /home/alice/runs; grep . {files}; {FAILED[site.system]}")
         runs = {}
         for row in site.head("cd /home/alice/runs; grep . *").splitlines():
             runs.setdefault(row.partition(":")[0], []).append(float(row.partition(":")[2]))

@@ -10,7 +10,11 @@ cgroup_roots() {
     done
 }
 
+# All stop at once, as in a power cut. A daemon that outlived its job would report that as failed, and so as done.
 kill_cgroup() {
+    for root in $(cgroup_roots); do
+        [ ! -e "$root/$1/cgroup.freeze" ] || echo 1 2>/dev/null >"$root/$1/cgroup.freeze" || :
+    done
     for root in $(cgroup_roots); do
         tries=0
         while [ -d "$root/$1" ] && ! find "$root/$1" -depth -type d -delete 2>/dev/null; do
