@@ -155,6 +155,8 @@ def test_an_upgrade_of_the_size_stops_at_a_busy_node_and_goes_on_later(site):
     before = site.machines()
     assert "worker-1" in site.yard.json("upgrade", "-y")["proven"]
     assert (replaced(site, before), site.notes("upgrade")) == ({"worker-1"}, ["start a b", "end"])
+    if site.system == "torque":
+        assert site.head("grep -c np=2 /srv/state/torque/server_priv/nodes") == "2"
     for name in "abc":  # more than there were cores
         site.run(None, f"wide-{name}")
     for name in "abc":
@@ -173,6 +175,7 @@ def test_the_history_counts_the_failures_and_no_planned_rebuild(site):
 
 @long
 def test_watch_rebuilds_a_dead_worker_and_its_job_runs_again(site):
+    """After the upgrade above, the new machine is also smaller than the one that had the job."""
     site.run("worker-2", "watched")
     before = site.machines()
     site.kill("worker-2")

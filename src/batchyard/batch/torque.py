@@ -148,7 +148,10 @@ class Torque:
             self._head.script("\n".join(calls), "remove workers from Torque", seconds=120 + 10 * len(nodes))
 
     def rejoin(self, workers: Collection[Link]) -> None:
-        """The server's recipe has set their sizes already."""
+        """The server's recipe has set their sizes already. If their lost jobs were still there, it left a mark."""
+        mark, answers = "/run/torque-miscounts", "timeout 60 sh -c 'until qstat -B; do sleep 0.3; done'"
+        script = f"[ ! -e {mark} ] || {{ systemctl restart pbs_server; rm {mark}; {answers}; }}"
+        self._head.script(script, "have Torque count its cores again")
 
     def runs_jobs(self, worker: Link) -> bool:
         return ".JB" in worker.script(f"[ ! -e {_HOME} ] || ls {_HOME}/mom_priv/jobs", "list its jobs")
