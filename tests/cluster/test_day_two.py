@@ -104,6 +104,7 @@ def test_a_new_head_has_the_homes_the_queue_and_the_secrets(site, how):
         assert site.notes(f"{how}-{name}") == ["start a b", "end"]
     eventually(lambda: site.head(f"cat /home/alice/{how}.open") == "before\nafter")
     eventually(lambda: site.recorded(running))
+    assert site.head("grep -rlaP '\\x00{64}' --include='*.log' /srv/state/slurm") == ""
     later = site.run(None, f"{how}-later")
     assert int(re.match(r"\d+", later)[0]) > int(re.match(r"\d+", queued)[0])
     site.finish(f"{how}-later")
