@@ -18,6 +18,11 @@ JOIN_SECONDS = 60
 ROSTER_SECONDS = 60
 
 
+def _join_seconds(live: LiveCluster) -> int:
+    """An emulated VM on a busy host may take a minute just to start its daemon."""
+    return JOIN_SECONDS * (1 if live.blueprint.site.has_containers else 3)
+
+
 def ready(live: LiveCluster, nodes: Collection[str], ledger: Ledger, outcome: Outcome) -> None:
     """Add a failure to the outcome for each converged node that does not work."""
     if live.head in outcome.failures:
@@ -118,13 +123,13 @@ def _witness(live: LiveCluster, batch: Batch) -> tuple[list[str], dict[str, Work
     running = [node for node in live.running if node in members and live.blueprint.slots[node].is_worker]
     # One that still has the former system may be too old for this server.
     running = [node for node in running if live.topology.nodes[node].profile is live.blueprint.slots[node]]
-    for _ in polls(JOIN_SECONDS, 0.5):
+    for _ in polls(_join_seconds(live), 0.5):
         states = batch.workers()
         heard = [node for node in running if node in states and not states[node].silent]
         if (idle := [node for node in heard if states[node].state == "idle"]) or len(heard) == len(running):
             return idle[:1], states
     if not heard:
-        raise BatchyardError(f"no worker has found {live.head} in {JOIN_SECONDS} s")
+        raise BatchyardError(f"no worker has found {live.head} in {_join_seconds(live)} s")
     return [], states
 
 
@@ -138,7 +143,7 @@ def _prove_workers(live: LiveCluster, batch: Batch, nodes: Collection[str], ledg
         # While they are still drained, so that no user's job gets to a new machine first.
         trial.submit([node for node in ours if node in new and not states[node].has_jobs], first=True)
         batch.resume(ours)
-        for waited in polls(JOIN_SECONDS, 0.3):
+        for waited in polls(_join_seconds(live), 0.3):
             states = batch.workers() if waited or ours else states
             if all(node in states and states[node].state != "down" for node in (*workers, *restarted)):
                 break
