@@ -59,7 +59,7 @@ def test_nodes_are_spread_and_each_host_has_only_its_image(site):
     hosts = site.yard.nodes("host")
     assert "a job ran on worker-1, worker-2" in site.said
     assert site.said.count("The image repository failed") == site.said.count("so hv3 gets a copy from here") > 0
-    assert len(list((site.far.lab.folder / "repository").glob("*M.qcow2"))) == 2
+    assert len(list((site.far.lab.folder / "repository").glob("*M.qcow2"))) == 1  # for both workers
     assert sorted(hosts.values()) == list(HOSTS)
     for node, host in hosts.items():
         assert site.far.domains(host) == {f"demo-{node}"}
