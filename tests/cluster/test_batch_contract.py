@@ -57,6 +57,8 @@ def test_a_drain_spares_the_running_job_and_starts_no_other(site):
 def test_a_job_outlasts_a_server_that_is_down_and_workers_that_come_and_go(site):
     site.start("worker-1", "steady")
     eventually(lambda: site.notes("steady"))
+    if site.system == "htcondor":
+        eventually(lambda: site.head("condor_q -allusers -af JobCurrentStartExecutingDate").isdigit())
     site.head(f"sleep 2; systemctl stop {SERVER[site.system]}")  # once it has recorded the start
     assert set(site.yard.nodes("batch").values()) == {None, "unknown"}
     site.declare(3)
@@ -104,8 +106,8 @@ def test_jobs_of_a_rebooted_and_of_a_replaced_worker_run_again(site):
     site.head(
         "sleep 22"
     )  # a container has no boot time of its own, so Slurm takes a younger job for one still to start
-    site.live.provider.open(site.live.progress)
-    site.live.provider.destroy(["worker-2"])
+    site.live.sites.open()
+    site.live.sites.destroy(["worker-2"])
     site.live.link("worker-1").run("systemctl reboot --force --force")
     site.yard.batchyard("up")
     assert all(map(site.job, jobs))
