@@ -103,6 +103,7 @@ def test_naked_hosts_become_hypervisors(yard, tmp_path):
         site += "bridge: br0\naddresses: 10.9.0.2-10.9.0.9\nattributes: {hypervisor: {uplink: host0}}\n"
         yard.write("inventories/sites/new.yaml", site)
         assert "would cut the host off" in yard.batchyard("site", "prepare", "new", status=1).stderr
+        assert "batchyard-bridge" not in far.on("hv-1", "ls /etc/systemd/system")
         yard.write("inventories/sites/new.yaml", site.replace("host0", "spare"))
         yard.batchyard("site", "prepare", "new")
         assert far.on("hv-1", "ls /sys/class/net/br0/brif") == "spare"

@@ -55,13 +55,13 @@ def hypervisor(node: NodeView, settings: Settings) -> Yields:
     if settings.certificates:
         yield from _certificates(node.os.pick(debian="libvirt-qemu", el="qemu"))
     if settings.bridge and settings.uplink:
-        values = {"bridge": settings.bridge, "uplink": settings.uplink}
-        unit_file = Template("/etc/systemd/system/batchyard-bridge.service", "hypervisor/bridge.service.j2", **values)
-        in_use = shlex.quote(f"{settings.uplink} has an address or is missing, and a bridge would cut the host off")
-        spare = f"ip link show {settings.uplink} && ! ip address show {settings.uplink} scope global | grep -q inet"
-        yield Command(f"find {settings.uplink} spare", run=f"echo {in_use}; false", unless=spare)
-        yield from (unit_file, Service("batchyard-bridge"))
-    if settings.bridge:
+        uplink, unit = settings.uplink, "/etc/systemd/system/batchyard-bridge.service"
+        in_use = shlex.quote(f"{uplink} has an address or is missing, and a bridge would cut the host off")
+        spare = f"ip link show {uplink} >/dev/null && ! ip address show {uplink} scope global | grep -q inet"
+        check = f"{spare} || {{ echo {in_use}; false; }}"
+        file = Template(unit, "hypervisor/bridge.service.j2", bridge=settings.bridge, uplink=uplink, validate=check)
+        yield from (file, Service("batchyard-bridge", restart_on=[file]))
+    elif settings.bridge:
         lacking = shlex.quote(f"make the bridge {settings.bridge}, or name a spare interface as hypervisor.uplink")
         yield Command(
             f"find the bridge {settings.bridge}",
