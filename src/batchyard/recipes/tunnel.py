@@ -46,6 +46,7 @@ def tunnel(node: NodeView, settings: Attributes) -> Yields:
     yield Template(_SCRIPT, "tunnel/tunnel.sh.j2", mode=0o755, phase="install")
     yield Service("batchyard-tunnel", restart_on=[unit])
     yield Command("take up the tunnel's peers", run=_SCRIPT, on_change=[config, ways], phase=phase)
+    yield Succeeds("the tunnel is up", "wg show batchyard >/dev/null")
     if own in cluster.tunnelled:
         reaches = f"timeout 30 bash -c 'until : </dev/tcp/{head.address}/22; do sleep 1; done'"
         advice = f"echo 'no answer through the tunnel; is UDP open from this site to {peers[0][2]}?'; false"
