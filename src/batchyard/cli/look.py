@@ -159,7 +159,7 @@ def ssh_config(inventory: Inventory = None) -> None:
     with cluster(inventory) as live:
         from batchyard.lifecycle import access
 
-        print(access.ssh_config(live), end="")
+        print(access.ssh_config_file(live).read_text(), end="")
 
 
 def console(node: Node, inventory: Inventory = None) -> None:

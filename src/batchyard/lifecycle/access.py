@@ -43,9 +43,5 @@ def ssh_config_file(live: LiveCluster) -> Path:
     return _write(config, "\n".join(entry(node, address) for node, address in addresses.items()))
 
 
-def ssh_config(live: LiveCluster) -> str:
-    return ssh_config_file(live).read_text()
-
-
 def pages(live: LiveCluster) -> list[tuple[str, Page]]:
     return [(node, page) for node in live.topology.nodes for page in live.wanted(node).checks_of(Page)]

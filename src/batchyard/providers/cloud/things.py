@@ -8,7 +8,7 @@ from typing import Literal
 
 from batchyard.model.errors import BatchyardError, InputError, listed, unknown
 from batchyard.model.schema import shown_size
-from batchyard.providers.protocol import Entry, NoRoomError, Shape
+from batchyard.providers.protocol import Entry, NoRoomError, Shape, SiteUnreachableError
 from batchyard.providers.stored import Tags
 
 PREFIX = "batchyard:"
@@ -22,6 +22,10 @@ Labels = Mapping[str, str]
 
 class QuotaError(NoRoomError):
     """The cloud has no room, by the account's quota or its own capacity."""
+
+
+class NoCredentialsError(SiteUnreachableError):
+    """None were found, so the cloud was not asked."""
 
 
 class LostReplyError(BatchyardError):

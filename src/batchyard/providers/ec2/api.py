@@ -13,7 +13,7 @@ from botocore.config import Config
 from botocore.parsers import ResponseParserError
 
 from batchyard.model.errors import BatchyardError, InputError
-from batchyard.providers.cloud.things import LostReplyError, QuotaError
+from batchyard.providers.cloud.things import LostReplyError, NoCredentialsError, QuotaError
 from batchyard.providers.protocol import SiteUnreachableError
 from batchyard.tasks import pause
 
@@ -31,10 +31,6 @@ class RefusalError(BatchyardError):
     def __init__(self, code: str, text: str) -> None:
         super().__init__(text)
         self.code = code
-
-
-class NoCredentialsError(SiteUnreachableError):
-    pass
 
 
 def _is_about_room(code: str) -> bool:

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from batchyard.model.errors import listed
-from batchyard.providers.cloud.things import SSH_FROM
-from batchyard.providers.ec2.api import Api, NoCredentialsError
+from batchyard.providers.cloud.things import SSH_FROM, NoCredentialsError
+from batchyard.providers.ec2.api import Api
 from batchyard.providers.protocol import Entry, undiscovered
 
 DEBIAN = "136693071363"  # the account that publishes Debian's own images

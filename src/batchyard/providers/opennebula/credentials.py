@@ -5,11 +5,8 @@ import re
 from pathlib import Path
 
 from batchyard.model.sites.opennebula import checked_url
+from batchyard.providers.cloud.things import NoCredentialsError
 from batchyard.providers.protocol import SiteUnreachableError
-
-
-class NoCredentialsError(SiteUnreachableError):
-    pass
 
 
 def url_for(declared: str | None) -> str:

@@ -8,10 +8,9 @@ from xml.etree.ElementTree import Element
 
 from batchyard.model.errors import listed
 from batchyard.model.system import SYSTEMS
-from batchyard.providers.cloud.things import SSH_FROM
+from batchyard.providers.cloud.things import SSH_FROM, NoCredentialsError
 from batchyard.providers.opennebula import ranges
 from batchyard.providers.opennebula.api import ALL, Api, pick
-from batchyard.providers.opennebula.credentials import NoCredentialsError
 from batchyard.providers.opennebula.images import can_boot, image_datastores
 from batchyard.providers.opennebula.templates import labels_on, number, text
 from batchyard.providers.protocol import Entry, undiscovered

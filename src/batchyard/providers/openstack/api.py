@@ -22,7 +22,7 @@ from openstack.exceptions import ConfigException, SDKException
 from openstack.warnings import OpenStackWarning
 
 from batchyard.model.errors import BatchyardError, InputError
-from batchyard.providers.cloud.things import LostReplyError, QuotaError
+from batchyard.providers.cloud.things import LostReplyError, NoCredentialsError, QuotaError
 from batchyard.providers.protocol import SiteUnreachableError
 from batchyard.tasks import pause
 
@@ -44,10 +44,6 @@ class RefusalError(BatchyardError):
     def __init__(self, status: int, text: str) -> None:
         super().__init__(text)
         self.status = status
-
-
-class NoCredentialsError(SiteUnreachableError):
-    pass
 
 
 def line(text: object) -> str:

@@ -6,8 +6,8 @@ from typing import Any
 
 from batchyard.model.errors import listed
 from batchyard.model.schema import MIB, shown_size
-from batchyard.providers.cloud.things import SSH_FROM
-from batchyard.providers.openstack.api import Api, NoCredentialsError
+from batchyard.providers.cloud.things import SSH_FROM, NoCredentialsError
+from batchyard.providers.openstack.api import Api
 from batchyard.providers.protocol import Entry, undiscovered
 
 _SPECIAL = ("pci_passthrough:", "resources", "accel:")  # GPUs and bare metal
