@@ -102,8 +102,7 @@ def _python_headers(suffix: str) -> tuple[str, ...]:
 
 
 _NO_MMDEBSTRAP = Source(
-    advice="Enterprise Linux 9 has no package of mmdebstrap or of the apt that it runs. "
-    "Use a vendor's qcow2, or bake on Debian or Ubuntu."
+    advice="Enterprise Linux 9 has no package of mmdebstrap. Use a vendor's qcow2, or bake on Debian or Ubuntu."
 )
 _NO_KEYS = Source(
     advice="Enterprise Linux 9 does not ship Debian's archive keys. "
