@@ -15,6 +15,8 @@ def options_of(field):
 
 def kind_of(field):
     first = options_of(field)[0]
+    if "$ref" in first:
+        return "mapping"
     if "enum" in first:
         return ", ".join(f"`{word}`" for word in first["enum"])
     kind = first.get("format", KINDS.get(first["type"], first["type"]))
@@ -25,8 +27,10 @@ def attribute_rows(prefix, model, whole):
     """A mapping of models, such as queues by name, gets rows for the keys of each."""
     if isinstance(inner := model.get("additionalProperties"), dict) and "$ref" in inner:
         yield from attribute_rows(f"{prefix}.NAME", whole["$defs"][inner["$ref"].rpartition("/")[2]], whole)
+    if "$ref" in (first := options_of(model)[0]):
+        yield from attribute_rows(prefix, whole["$defs"][first["$ref"].rpartition("/")[2]], whole)
     for key, field in model.get("properties", {}).items():
-        default = f"`{json.dumps(field['default'])}`" if field.get("default") not in (None, []) else "none"
+        default = f"`{json.dumps(field['default'])}`" if field.get("default") not in (None, [], {}) else "none"
         default = "required" if key in model.get("required", ()) else default
         yield f"| `{prefix}.{key}` | {kind_of(field)} | {default} | {field.get('description', '')} |"
         yield from attribute_rows(f"{prefix}.{key}", field, whole)

@@ -21,7 +21,7 @@ cluster = Cluster(
         Pool("worker", roles=["aliroot_worker_node", "apptainer", *SOFTWARE], count=(2, 200), memory="2G", disk="40G"),
     ],
     attributes={
-        "users": {"alicesgm": {}, "alice": {}},
+        "users": {"alicesgm": {"uid": 14320}, "alice": {"uid": 14321}},
         "torque": {"queues": {"alice": {"max_walltime": "48:00:00"}, "short": {"max_walltime": "1:00:00"}}},
         "root": {"version": "6.32.16"},
         "aliroot": {"version": "v5-09-60a"},

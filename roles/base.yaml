@@ -1,2 +1,2 @@
-description: Names, time, sshd, administrators' keys, volumes and backups. Every node has this role.
-recipes: [sources, volumes, ssh, names.host, names.server, time, backup, watch]
+description: Names, time, sshd, the firewall, administrators' keys, volumes and backups. Every node has this role.
+recipes: [network, sources, volumes, ssh, firewall, names.host, names.server, time, prometheus.targets, backup, watch]

@@ -1,3 +1,3 @@
 description: Runs HTCondor jobs.
 roles: [users]
-recipes: [htcondor.execute]
+recipes: [jobs, htcondor.execute]

@@ -1,3 +1,3 @@
-description: Submits Slurm jobs, as a login node does.
+description: Submits Slurm jobs.
 roles: [users]
 recipes: [munge, slurm.client]

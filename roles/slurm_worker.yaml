@@ -1,3 +1,3 @@
 description: Runs Slurm jobs.
 roles: [users]
-recipes: [munge, slurm.client, slurm.worker]
+recipes: [munge, slurm.client, jobs, slurm.worker]

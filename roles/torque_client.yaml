@@ -1,3 +1,3 @@
-description: Submits Torque jobs, as a login node does. Users need no password between Torque's nodes.
+description: Submits Torque jobs. Users need no password between Torque's nodes.
 roles: [users]
 recipes: [munge, ssh.between_nodes, torque.client]

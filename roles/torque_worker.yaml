@@ -1,3 +1,3 @@
 description: Runs Torque jobs.
 roles: [torque_client]
-recipes: [torque.worker]
+recipes: [torque.joiner, jobs, torque.worker]

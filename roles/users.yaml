@@ -1,2 +1,2 @@
-description: The cluster's users, with one uid each and one shared /home.
-recipes: [users, home]
+description: The users, local or from a directory, with one shared /home and the mounts in `nfs.mounts`.
+recipes: [groups, users, sssd, home, nfs, verify]

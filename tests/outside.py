@@ -107,7 +107,7 @@ def outside(yard, base, *names, vms=False):
     made = Outside(yard, base, vms)
     try:
         with pytest.MonkeyPatch.context() as patch:  # libvirt asks polkit
-            patch.setattr(containers, "LAB_MASKS", containers.LAB_MASKS.replace("mask=dbus", "wants=dbus"))
+            patch.setattr(containers, "CONTAINER_MASKS", containers.CONTAINER_MASKS.replace("mask=dbus", "wants=dbus"))
             made.boot(*names)
         yield made
     finally:

@@ -1,5 +1,6 @@
 """A project folder that tests drive as a user would: through the installed commands."""
 
+import copy
 import hashlib
 import json
 import os
@@ -92,6 +93,22 @@ class Yard:
         assert self.lab_processes() == []
         shutil.rmtree(self.home, ignore_errors=True)
 
+    def beside(self, name):
+        """Another project, whose clusters are in the same lab."""
+        other = copy.copy(self)
+        other.folder, other.environment = self.folder.with_name(name), dict(self.environment)
+        other.write("deploys/cluster.py", (REPOSITORY / "deploys/cluster.py").read_text())
+        return other
+
+    def in_lab(self, script, **options):
+        """As root, in the lab's own namespaces."""
+        supervisor = max(int(row.split()[0]) for row in self.lab_processes() if "supervisor.py" in row)
+        return self.run(*ROOT, "nsenter", "-t", supervisor, "-n", "-m", "-p", "sh", "-ec", script, **options).stdout
+
+    def failed_checks(self, *words):
+        checks = self.json(*words or ["verify"], status=None)["checks"]
+        return {check["name"]: check["detail"] for check in checks if not check["ok"]}
+
     def write(self, path, text):
         file = self.folder / path
         file.parent.mkdir(parents=True, exist_ok=True)
@@ -181,7 +198,9 @@ class Yard:
         config = self.write("own-key.conf", "\n".join(rows))
         command = ["ssh", "-F", config, "-i", key, "-o", "IdentitiesOnly=yes", "-o", "BatchMode=yes"]
         done = self.run(*command, f"{user}@{node}", "true", status=None)
-        assert done.returncode == 0 or "Permission denied" in done.stderr, done.all
+        assert done.returncode == 0 or re.search("Permission denied|You have no job|Connection closed", done.stderr), (
+            done.all
+        )
         return done.returncode == 0
 
     def host(self, node):

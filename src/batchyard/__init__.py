@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from batchyard.model.checks import Listening, Succeeds
+    from batchyard.model.checks import Listening, Port, Reaches, Succeeds
     from batchyard.model.cluster import Cluster, Pool
     from batchyard.model.errors import BatchyardError, InputError
     from batchyard.model.recipe import Attributes, recipe
@@ -13,6 +13,7 @@ if TYPE_CHECKING:
         Command,
         Directory,
         File,
+        Group,
         Link,
         Package,
         Resource,
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
         User,
     )
     from batchyard.model.role import Role
-    from batchyard.model.secret import Secret, Supplied
+    from batchyard.model.secret import Secret, SecretSource, Supplied
     from batchyard.model.site import Site
     from batchyard.model.view import NodeView
 
@@ -33,15 +34,19 @@ __all__ = [
     "Command",
     "Directory",
     "File",
+    "Group",
     "InputError",
     "Link",
     "Listening",
     "NodeView",
     "Package",
     "Pool",
+    "Port",
+    "Reaches",
     "Resource",
     "Role",
     "Secret",
+    "SecretSource",
     "Service",
     "Site",
     "Succeeds",

@@ -17,7 +17,7 @@ from batchyard.model.view import CONTAINER_HOMES
 from batchyard.progress import Progress
 from batchyard.project.files import Project
 from batchyard.project.lone import wanted_alone
-from batchyard.providers.lab.client import LAB_MASKS, Lab
+from batchyard.providers.lab.client import CONTAINER_MASKS, Lab
 from batchyard.ssh.link import splice
 from clouds.ec2_server import DEBIAN, made_id
 from yard import Yard, eventually
@@ -95,7 +95,7 @@ class Machines:
             self._homes = f"{volumes['data']}/home" if "data" in volumes else self._homes
             binds += [f"{self._homes}:{CONTAINER_HOMES}"] if self._homes else []
             place = self._place(instance)
-            self._lab.spawn(place, f"{place}/console.log", "container", place, "cloud", LAB_MASKS, *binds)
+            self._lab.spawn(place, f"{place}/console.log", "container", place, "cloud", CONTAINER_MASKS, *binds)
             self._started.add(instance)
 
     def _AttachVolume(self, fields, _):

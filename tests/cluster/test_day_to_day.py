@@ -285,7 +285,7 @@ def test_an_interrupted_build_fails_and_the_next_run_finishes_it(cluster, how, w
 
 def test_a_partition_with_jobs_is_not_renamed(cluster):
     release = occupy(cluster, "worker-1")
-    cluster.declare(users=USERS, slurm={"partition": "physics"})
+    cluster.declare(users=USERS, slurm={"queues": {"physics": {}}})
     assert 'It drops the partition "batch"' in cluster.batchyard("up", status=1).stderr
     assert release() == "survived"
     cluster.batchyard("up")
@@ -293,7 +293,7 @@ def test_a_partition_with_jobs_is_not_renamed(cluster):
     cluster.batchyard("down", "-y")
     cluster.declare(users=USERS)
     assert 'It drops the partition "physics"' in cluster.batchyard("up", status=1).stderr
-    cluster.declare(users=USERS, slurm={"partition": "physics"})
+    cluster.declare(users=USERS, slurm={"queues": {"physics": {}}})
     cluster.batchyard("up")
     assert cluster.on("head-1", "squeue -h -o %T") == "PENDING"
 

@@ -57,9 +57,9 @@ def test_a_neighbour_that_is_no_member_is_refused(site, node, port):
         dial(str(site.sockets / "control"), address, port, 5)  # from the lab's own address on the cluster's bridge
 
 
-def test_a_fence_that_was_flushed_is_put_back(site):
-    site.on("storage-1", "nft flush table inet batchyard_gluster")
-    assert site.changes("up") == {("storage-1", "run", "command admit only members to gluster")}
+def test_a_firewall_that_was_flushed_is_put_back(site):
+    site.on("storage-1", "nft flush ruleset")
+    assert site.changes("up") == {("storage-1", "run", "command load the firewall")}
 
 
 def test_squid_caches_its_destinations_and_fetches_nothing_else(site):

@@ -50,7 +50,7 @@ OTHERS = [
     case(
         "cannot differ from that of head-1",
         HEAD,
-        'Pool("a", roles=["slurm_worker"], attributes={"slurm": {"partition": "x"}})',
+        'Pool("a", roles=["slurm_worker"], attributes={"slurm": {"worker_timeout": 20}})',
     ),
     case("own.py:4: restart_on takes a list", OWN, files=recipe("Service('s', restart_on=File('/x'))")),
     case("one batch server, but this one has 2", 'Pool("a", roles=["slurm_server"], count=2)'),
@@ -135,5 +135,5 @@ def test_through_the_library(yard, message, pools, files, site, attributes):
 
 def test_one_uid_for_two_users_is_refused_before_any_machine(yard):
     yard.declare(users={"ann": {"uid": 2000}, "bob": {"uid": 2000}})
-    assert "user bob cannot have uid 2000: it belongs to ann" in yard.batchyard("up", status=2).stderr
+    assert "ann and bob both have uid 2000" in yard.batchyard("up", status=2).stderr
     assert not yard.home.exists()

@@ -32,7 +32,8 @@ SOUND = Seen(
     sha256={file.name: sha256(file, LEDGER) for file in (CONF, KEY)},
     packages=frozenset({"app"}),
     services={"app": UP, "m.mount": UP},
-    users={"ann": (10000, "/bin/bash")},
+    users={"ann": (10000, 10000, "/bin/bash")},
+    groups={"ann": (10000, "")},
 )
 
 
@@ -51,7 +52,9 @@ def words(changes):
         ({"services": {"app": SeenService("activating", "enabled"), "m.mount": UP}}, ["start service app"]),
         ({"services": {"app": SeenService("active", "disabled"), "m.mount": UP}}, ["enable service app"]),
         ({"services": {"app": SeenService("active", "static"), "m.mount": UP}}, []),
-        ({"users": {"ann": (10000, "/bin/sh")}}, ["update user ann"]),
+        ({"users": {"ann": (10000, 10000, "/bin/sh")}}, ["update user ann"]),
+        ({"groups": {}}, ["update user ann"]),
+        ({"manifest": {"command old": "undo rm x"}}, ["undo command old"]),
         ({"unmet": frozenset({"c"})}, ["run command c"]),
         (
             {

@@ -58,7 +58,7 @@ def test_a_workers_state(slots, jobs, worker):
             replace(LEAST, features=(frozenset(["big"]),)),
         ),
         ({"Requirements": '/Expr(Machine=="w-2.internal")/'}, replace(LEAST, features=(frozenset(["w-2"]),))),
-        ({"RequestGPUs": 1}, None),
+        ({"RequestGPUs": 1}, Demand(memory=1 << 20, holds_memory=True, gpus=1)),
         ({"JobUniverse": 7}, None),
     ],
 )

@@ -46,7 +46,7 @@ def test_a_domain_is_valid_and_keeps_its_tags(connection, kvm, boot):
 
 @pytest.mark.parametrize("routed", [True, False])
 def test_a_network_has_nat_only_when_routed(connection, routed):
-    network = connection.networkDefineXML(xml.network("n", RECORD.cluster_id, RECORD.subnet, routed=routed))
+    network = connection.networkDefineXML(xml.network("n", RECORD.cluster_id, RECORD.subnet, "nat" if routed else None))
     text = network.XMLDesc()
     network.undefine()
     assert ("<forward mode='nat'" in text) == routed

@@ -24,6 +24,7 @@ NOT_PACKAGED = {
     "debian-12": {"apptainer", "lustre_client", "aliroot_torque_server", "aliroot_worker_node"},
     "el-9": set(),
 }
+NOT_PACKAGED["ubuntu-24.04"] = NOT_PACKAGED["debian-12"]
 NOT_PACKAGED["debian-13"] = NOT_PACKAGED["debian-12"] | {"ganglia_agent", "ganglia_collector"}
 # The roles that each needs beside it.
 COMPANY = {
@@ -48,10 +49,11 @@ COMPANY = {
 def render(yard):
     """Gives the cluster with these roles on its second node, and the head's on its first."""
     yard.write("file", b"supplied")
-    yard.write("inventories/sites/s.yaml", f"{{provider: lab, images: {{alma: {{path: x, sha256: {SUM}, os: el-9}}}}}}")
 
     def make(*roles, head=(), os="debian-12", volumes=VOLUMES, count=1, **attributes):
-        shared = f'image="{"alma" if os == "el-9" else os}", volumes={volumes}'
+        site = f"{{provider: lab, images: {{vendor: {{path: x, sha256: {SUM}, os: {os}}}}}}}"
+        yard.write("inventories/sites/s.yaml", site)
+        shared = f'image="{os if os.startswith("debian") else "vendor"}", volumes={volumes}'
         pools = (
             f'Pool("head", roles={list(head)}, {shared})',
             f'Pool("n", roles={list(roles)}, count={count}, {shared})',
@@ -74,7 +76,7 @@ def names(live, kind, node="n-1"):
 
 
 @pytest.mark.parametrize("os", NOT_PACKAGED)
-@pytest.mark.parametrize("role", sorted(file.stem for file in shipped("roles").glob("*.yaml")))
+@pytest.mark.parametrize("role", sorted({file.stem for file in shipped("roles").glob("*.yaml")} - {"site_check"}))
 def test_each_role_renders_with_checks_or_says_that_its_software_is_not_there(render, role, os):
     attributes = {
         "torque": ARCHIVE,
@@ -82,7 +84,7 @@ def test_each_role_renders_with_checks_or_says_that_its_software_is_not_there(re
         "cvmfs": ALICE,
         "lustre": LUSTRE,
         "vobox": {"certificate": "file", "key": "file"},
-        "users": {"alicesgm": {}},
+        "users": {"alicesgm": {"uid": 2000}},
     }
     roles = [role, "slurm_client"] if role == "vobox" else [role]
     if role in NOT_PACKAGED[os]:
@@ -105,6 +107,8 @@ def test_each_role_renders_with_checks_or_says_that_its_software_is_not_there(re
         "dask.worker",
         "ganglia.agent",
         "xrootd.client",
+        *("network", "groups", "sssd", "nfs", "verify", "login", "prometheus.targets", "jobs", "torque.joiner"),
+        *("slurm.database", "slurm.accounts"),
     }
     assert own <= {recipe for recipe, _ in wanted.checks}
 

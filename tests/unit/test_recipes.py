@@ -48,7 +48,7 @@ def test_services_in_order(live, site, node, services):
         ({"time": {"servers": ["ntp.example.org"]}}, "head-1", "/etc/chrony/chrony.conf", "server ntp.example.org"),
         ({"time": {"servers": ["ntp.example.org"]}}, "worker-1", "/etc/chrony/chrony.conf", "server 10.64.0.2"),
         ({"names": {"forwarders": ["192.0.2.53"]}}, "head-1", "/etc/batchyard/dnsmasq.conf", "server=192.0.2.53"),
-        ({"slurm": {"partition": "physics"}}, "head-1", "/etc/slurm/slurm.conf", "PartitionName=physics "),
+        ({"slurm": {"queues": {"physics": {}}}}, "head-1", "/etc/slurm/slurm.conf", "PartitionName=physics "),
     ],
 )
 def test_settings_reach_their_files(live, attributes, node, path, text):
@@ -68,7 +68,12 @@ def test_a_new_worker_changes_only_the_heads_lists_of_members(live):
     small, large = live(), live(HEAD, WORKERS.replace("count=2", "count=300"))
     assert files(small, "worker-1") == files(large, "worker-1")
     differing = {path for path, text in files(large, "head-1").items() if files(small, "head-1")[path] != text}
-    assert differing == {"/etc/batchyard/members", "/etc/ganglia/members", "/etc/exports.d/batchyard.exports"}
+    assert differing == {
+        "/etc/batchyard/firewall.nft",
+        "/etc/batchyard/members",
+        "/etc/ganglia/members",
+        "/etc/exports.d/batchyard.exports",
+    }
     assert {large.wanted("head-1").resources[f"file {path}"].phase for path in differing} == {"join"}
 
 
@@ -78,7 +83,7 @@ def test_workers_wait_only_for_what_they_use(live):
 
 
 def test_an_image_depends_on_the_install_phase_alone(live):
-    plain, other = live(), live(site="containers", users={"bob": {}}, slurm={"partition": "x"})
+    plain, other = live(), live(site="containers", users={"bob": {}}, slurm={"queues": {"x": {}}})
     assert order_of(plain, "worker-1").keys == order_of(other, "worker-2").keys
     assert order_of(plain, "head-1").keys == order_of(other, "head-1").keys
     fewer = order_of(live(HEAD, 'Pool("worker", roles=["slurm_worker"])'), "worker-1")

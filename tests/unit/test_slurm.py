@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 
 from batchyard.batch.protocol import Demand, Job, Worker
@@ -39,23 +41,27 @@ def test_host_lists():
 @pytest.mark.parametrize(
     ("row", "demand"),
     [
-        ("PartitionConfig|9|1|4|2G|OK||(null)", Demand(cores=4, memory=2 << 30)),
-        ("ReqNodeNotAvail, May be reserved for other job|9|3-5|7|0|NO||(null)", Demand(3, 3, exclusive=True)),
-        ("Resources|9|1|1|0|OK||a&b|c*2", Demand(features=(frozenset("ab"), frozenset("c")))),
-        ("Priority|9|1|1|0|OK|w-2|(null)", Demand(features=(frozenset(["w-2"]),))),
-        ("JobHeldUser|0|1|1|0|OK||(null)", None),
-        ("Dependency|9|1|1|0|OK||(null)", None),
-        ("BeginTime|9|1|1|0|OK||(null)", None),
-        ("JobArrayTaskLimit|9|1|1|0|OK||(null)", None),
+        ("PartitionConfig|9|1|4|2G|OK||q|cpu=1|N/A|N/A|(null)", Demand(cores=4, memory=2 << 30)),
+        (
+            "ReqNodeNotAvail, May be reserved for other job|9|3-5|7|0|NO||q|cpu=1|N/A|N/A|(null)",
+            Demand(3, 3, exclusive=True),
+        ),
+        ("Resources|9|1|1|0|OK||q|cpu=1|N/A|N/A|a&b|c*2", Demand(features=(frozenset("ab"), frozenset("c")))),
+        ("Priority|9|1|1|0|OK|w-2|q|cpu=1|N/A|N/A|(null)", Demand(features=(frozenset(["w-2"]),))),
+        ("JobHeldUser|0|1|1|0|OK||q|cpu=1|N/A|N/A|(null)", None),
+        ("Dependency|9|1|1|0|OK||q|cpu=1|N/A|N/A|(null)", None),
+        ("BeginTime|9|1|1|0|OK||q|cpu=1|N/A|N/A|(null)", None),
+        ("JobArrayTaskLimit|9|1|1|0|OK||q|cpu=1|N/A|N/A|(null)", None),
     ],
 )
 def test_what_a_queued_job_asks_for(row, demand):
+    demand = demand and replace(demand, queues=frozenset("q"))
     assert parse_jobs(f"7_1|alice|PENDING||1|{row}\n") == [Job("7_1", "alice", "queued", demand=demand)]
 
 
 def test_jobs():
-    assert parse_jobs("8|bob|SUSPENDED|w-[1-2]|0|None|0|2|2|0|OK||(null)\n") == [
-        Job("8", "bob", "running", ("w-1", "w-2"), rerunnable=False, demand=Demand(nodes=2))
+    assert parse_jobs("8|bob|SUSPENDED|w-[1-2]|0|None|0|2|2|0|OK||q|cpu=1|N/A|N/A|(null)\n") == [
+        Job("8", "bob", "running", ("w-1", "w-2"), rerunnable=False, demand=Demand(nodes=2, queues=frozenset("q")))
     ]
     with pytest.raises(BatchyardError, match="cannot read"):
         parse_jobs("slurm_load_jobs error\n")
@@ -63,3 +69,19 @@ def test_jobs():
 
 def test_a_worker_that_slurm_calls_allocated_is_idle_if_no_job_is_there():
     assert parse_workers("w-1|allocated|0/1/0/1|none\n", list) == {"w-1": Worker("idle")}
+
+
+@pytest.mark.parametrize(
+    ("per_node", "per_job", "gpus"),
+    [
+        ("gres:gpu", "N/A", 1),
+        ("gres:gpu:2", "N/A", 2),
+        ("gres/gpu:a100=3", "N/A", 3),
+        ("gres/gpu:a100", "N/A", 1),
+        ("N/A", "gres:gpu:3", 2),
+    ],
+)
+def test_gpus_and_memory_for_each_node(per_node, per_job, gpus):
+    row = f"1|al|PENDING||1|None|9|2|4|500M|OK||a,b|cpu=4,mem=2000M,node=2|{per_node}|{per_job}|(null)"
+    (job,) = parse_jobs(row, holds_memory=True)
+    assert job.demand == Demand(2, 2, 1000 << 20, True, gpus=gpus, queues=frozenset("ab"))

@@ -21,8 +21,9 @@ _MARK = f"{STATE}/restoring"
 _INSPECT = f"""mountpoint {DATA} >&2; mountpoint {STATE} >&2
 if [ -e {_MARK} ]; then echo "restoring $(cat {_MARK})"; exit; fi
 if [ -e {STATE}/batchyard/ledger ]; then echo ledger; else echo blank; fi
-find {DATA} -mindepth 1 '(' -path {DATA}/ganglia -o -path {DATA}/lost+found -o -path {DATA}/home/{PROOF_USER} ')' \\
-    -prune -o '(' ! -type d -o ! -regex '{DATA}/home\\(/[^/]*\\)?' ')' -print -quit"""
+find {DATA} -mindepth 1 '(' -path {DATA}/ganglia -o -path {DATA}/prometheus -o -path {DATA}/lost+found \\
+    -o -path {DATA}/home/{PROOF_USER} ')' -prune \\
+    -o '(' ! -type d -o ! -regex '{DATA}/home\\(/[^/]*\\)?' ')' -print -quit"""
 # What a new cluster made by itself is put aside. Its empty homes go, as their uids may be other people's in the backup.
 _CLEAR = f"""cd {STATE}; aside=replaced/$1; mkdir -pm700 replaced "$aside"
 find . -mindepth 1 -maxdepth 1 ! -name replaced ! -name lost+found ! -name restoring -exec mv -t "$aside" {{}} +

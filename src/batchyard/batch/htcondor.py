@@ -54,12 +54,13 @@ def _node(name: str) -> str:
 
 def _demand(ad: Ad) -> Demand | None:
     """Of its requirements, only a pool or a machine by name is read. A formula counts as the least request."""
-    if ad["JobStatus"] == _HELD or ad.get("JobUniverse") in _ON_THE_SUBMIT_NODE or ad.get("RequestGPUs"):
+    if ad["JobStatus"] == _HELD or ad.get("JobUniverse") in _ON_THE_SUBMIT_NODE:
         return None
     cores, memory = (value if isinstance(value := ad.get(key), int) else 1 for key in ("RequestCpus", "RequestMemory"))
+    gpus = value if isinstance(value := ad.get("RequestGPUs", 0), int) else 1
     named = re.findall(r'\b(?:Pool|Machine) *(?:==|=\?=|is) *"([\w-]+)', str(ad.get("Requirements")), re.IGNORECASE)
     features = tuple(frozenset([name.lower()]) for name in named) or (frozenset(),)
-    return Demand(cores=cores, memory=memory * MIB, holds_memory=True, features=features)
+    return Demand(cores=cores, memory=memory * MIB, holds_memory=True, features=features, gpus=gpus)
 
 
 def parse_jobs(text: str, head: str) -> list[Job]:
@@ -106,7 +107,7 @@ def parse_workers(text: str, now: int, jobs: Sequence[Job], head: str) -> dict[s
 
 
 class HTCondor:
-    def __init__(self, head: Link) -> None:
+    def __init__(self, head: Link, mark: str = "") -> None:
         self._head = head
 
     def is_installed(self) -> bool:
@@ -117,13 +118,13 @@ class HTCondor:
 
     def _view(self, jobs: Sequence[Job] = ()) -> dict[str, Worker]:
         now, _, slots = self._head.script(f"date +%s\n{_SLOTS}", "list HTCondor's machines").partition("\n")
-        return parse_workers(slots, int(now), jobs, self._head.name)
+        return parse_workers(slots, int(now), jobs, self._head.host)
 
     def workers(self, jobs: Sequence[Job] | None = None) -> dict[str, Worker]:
         return self._view(self.jobs() if jobs is None else jobs)
 
     def jobs(self) -> list[Job]:
-        return parse_jobs(self._head.script(_JOBS, "list HTCondor's jobs"), self._head.name)
+        return parse_jobs(self._head.script(_JOBS, "list HTCondor's jobs"), self._head.host)
 
     def submit(self, submissions: Sequence[Submission]) -> list[str]:
         options = ("initialdir=/", "should_transfer_files=NO", "request_memory=16", "request_disk=16")
@@ -136,11 +137,12 @@ class HTCondor:
                 f"error={job.log}",
                 f'requirements=Machine=="{job.node}.{DOMAIN}"',
                 *options,
+                *job.options,
             )
             for job in submissions
         ]
         rows = self._head.script("\n".join(["cd /", *calls]), "submit a job").splitlines()
-        return [f"{row.split()[0]}@{self._head.name}" for row in rows if row.strip()]
+        return [f"{row.split()[0]}@{self._head.host}" for row in rows if row.strip()]
 
     def _for_jobs(self, jobs: Collection[str], doing: str, *command: str) -> None:
         """A job that has ended meanwhile makes the command fail, so only a queue that does not answer is an error."""
@@ -149,7 +151,7 @@ class HTCondor:
             numbers.setdefault(queue, []).append(number)
         calls = []
         for queue, own in numbers.items():
-            where = () if queue == self._head.name else ("-name", queue)
+            where = () if queue == self._head.host else ("-name", queue)
             calls += [
                 f"{line(*command, *where, *lot)} || {line('condor_q', *where, '-totals')}" for lot in in_lots(own)
             ]

@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
+from batchyard.model.view import PROOF_USER
 from batchyard.ssh.link import Link, line
 
 WorkerState = Literal["idle", "busy", "draining", "down"]
@@ -47,6 +48,8 @@ class Demand:
     holds_memory: bool = False  # else the node must have that much, but the scheduler may give it to other jobs too
     exclusive: bool = False
     features: tuple[frozenset[str], ...] = (frozenset(),)  # all of one of these sets; a node's name counts as one
+    gpus: int = 0
+    queues: frozenset[str] = frozenset()  # one of which a worker must serve. With none, any.
 
 
 @dataclass(frozen=True)
@@ -69,11 +72,17 @@ class Submission:
     script: str
     log: str
     first: bool = False  # to go before the jobs that are queued already
+    options: tuple[str, ...] = ()  # for the submit command
 
     def piped_into(self, *command: str) -> str:
         """Shell that gives the script to a command of the user's."""
-        user = line("setpriv", "--reuid", self.user, "--regid", self.user, "--clear-groups", "--reset-env")
-        return f"{line('printf', '%s', self.script)} | {user} {line(*command)}"
+        return f"{line('printf', '%s', self.script)} | {as_user(self.user)} --reset-env {line(*command)}"
+
+
+def as_user(user: str) -> str:
+    """Shell that stands before a command."""
+    group = user if user == PROOF_USER else f'"$({line("id", "-g", user)})"'
+    return f"{line('setpriv', '--reuid', user)} --regid {group} --init-groups"
 
 
 def jobs_on(nodes: Collection[str], jobs: Iterable[Job]) -> list[Job]:

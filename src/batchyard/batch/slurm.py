@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import cache
 
 from batchyard.batch.protocol import (
@@ -25,7 +26,8 @@ from batchyard.tasks import each
 _WAITING = ("PENDING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED", "RESV_DEL_HOLD", "SPECIAL_EXIT")
 # Why a job waits, when more workers could help. A requeued one has no reason yet.
 _FOR_WORKERS = re.compile(r"None|Resources|Priority|ReqNodeNotAvail.*|Node.*|PartitionConfig|PartitionNodeLimit")
-_DOWN_BY_SLURM = ("none", "Not responding", "Node unexpectedly rebooted", OURS, UNFIT)
+_WAS_AWAY = ("Not responding", "Node unexpectedly rebooted")
+_DOWN_BY_SLURM = ("none", *_WAS_AWAY, OURS, UNFIT)
 # Slurm drains a node for these by itself, and would wait for a person.
 _FAULTS = (
     "SlurmdSpoolDir is full",
@@ -37,7 +39,7 @@ _FAULTS = (
 )
 _JOB_FIELDS = (
     *("JobArrayID", "UserName", "State", "NodeList", "Requeue", "Reason", "PriorityLong", "NumNodes", "NumCPUs"),
-    *("MinMemory", "OverSubscribe", "ReqNodes", "Feature"),
+    *("MinMemory", "OverSubscribe", "ReqNodes", "Partition", "tres-alloc", "tres-per-node", "tres-per-job", "Feature"),
 )
 _TOP_PRIORITY = 2**32 - 3
 
@@ -81,25 +83,54 @@ def expand_hosts(text: str) -> tuple[str, ...]:
     return tuple(names)
 
 
-def _demand(nodes: str, cores: str, memory: str, sharing: str, hosts: str, constraint: str) -> Demand:
+def _bytes(size: str) -> int:
+    return int(float(size.rstrip("KMGTP")) * 1024 ** "BKMGTP".index(size[-1] if size[-1].isalpha() else "M"))
+
+
+def _gpus(text: str) -> int:
+    """From `gres:gpu`, `gres/gpu:2` or `gres/gpu:a100=2`, as versions spell it."""
+    found = re.search(r"\bgpu\b(?:[^,]*[:=](\d+)(?:,|$))?", text)
+    return int(found[1] or 1) if found else 0
+
+
+def _demand(
+    nodes: str,
+    cores: str,
+    memory: str,
+    sharing: str,
+    hosts: str,
+    queues: str,
+    total: str,
+    per_node: str,
+    per_job: str,
+    constraint: str,
+    *,
+    holds_memory: bool,
+) -> Demand:
     """For a job that names only its tasks, the number of nodes is Slurm's estimate."""
     count = int(nodes.partition("-")[0]) or 1
-    size = float(memory.rstrip("KMGTP")) * 1024 ** "BKMGTP".index(memory[-1] if memory[-1].isalpha() else "M")
+    # squeue does not say whether the least memory is for a core or for a node.
+    whole = re.search(r"\bmem=([\d.]+[KMGTP]?)", total) if holds_memory else None
+    size = _bytes(whole[1]) // count if whole else _bytes(memory)
+    gpus = max(_gpus(per_node), -(-_gpus(per_job) // count))
     choices = (
         [] if constraint == "(null)" else [re.findall(r"(?<![*\w])[\w.-]+", part) for part in constraint.split("|")]
     )
     named = expand_hosts(hosts)
     features = [[host] for host in named] if len(named) >= count else choices or [[]]
-    return Demand(count, -(-int(cores) // count), int(size), False, sharing == "NO", tuple(map(frozenset, features)))
+    wanted = tuple(map(frozenset, features))
+    return Demand(
+        count, -(-int(cores) // count), size, holds_memory, sharing == "NO", wanted, gpus, frozenset(queues.split(","))
+    )
 
 
-def parse_jobs(text: str) -> list[Job]:
+def parse_jobs(text: str, *, holds_memory: bool = False) -> list[Job]:
     """From squeue's `_JOB_FIELDS`. Only the last of them can hold a bar."""
     jobs, demand = [], cache(_demand)
     for row in text.splitlines():
         try:
             name, user, state, nodes, requeue, reason, priority, *asked = row.split("|", len(_JOB_FIELDS) - 1)
-            wants = demand(*asked)
+            wants = demand(*asked, holds_memory=holds_memory)
         except (ValueError, TypeError, IndexError):
             raise BatchyardError(f"cannot read this line of squeue: {row!r:.100}") from None
         if state in _WAITING:
@@ -111,8 +142,8 @@ def parse_jobs(text: str) -> list[Job]:
 
 
 class Slurm:
-    def __init__(self, head: Link) -> None:
-        self._head = head
+    def __init__(self, head: Link, mark: str = "") -> None:
+        self._head, self._mark = head, mark
 
     def is_installed(self) -> bool:
         return is_enabled(self._head, "slurmctld")
@@ -127,20 +158,33 @@ class Slurm:
         )
 
     def workers(self, jobs: Sequence[Job] | None = None) -> dict[str, Worker]:
-        text = self._head.script("sinfo --noheader --all --Node -o '%N|%T|%C|%E'", "list Slurm's nodes")
-        return parse_workers(
+        text = self._head.script(
+            f"sinfo --noheader --all --Node -o '{'%f|' * bool(self._mark)}%N|%T|%C|%E'", "list Slurm's nodes"
+        )
+        if self._mark:
+            rows = (row.partition("|") for row in text.splitlines())
+            text = "\n".join(rest for features, _, rest in rows if self._mark in features.split(","))
+        workers = parse_workers(
             text, cache(lambda: {n for job in (self.jobs() if jobs is None else jobs) for n in job.nodes})
         )
+        # An outside server may not take a node back by itself.
+        back = [
+            name for name, worker in workers.items() if self._mark and not worker.silent and worker.reason in _WAS_AWAY
+        ]
+        return workers | {name: replace(workers[name], reason=f"{OURS}{workers[name].reason}") for name in back}
 
     def jobs(self) -> list[Job]:
         query = line("squeue", "--noheader", "--all", "--array", "-O", ":|,".join(_JOB_FIELDS) + ":")
-        return parse_jobs(self._head.script(query, "list Slurm's jobs"))
+        files = "/etc/slurm/slurm.conf /run/slurm/conf/slurm.conf"
+        ask = f"grep -ihs '^SelectTypeParameters=.*Memory' {files} | tr -d '\\n'; echo"
+        memory, _, text = self._head.script(f"{ask}\n{query}", "list Slurm's jobs").partition("\n")
+        return parse_jobs(text, holds_memory=bool(memory))
 
     def submit(self, submissions: Sequence[Submission]) -> list[str]:
         calls = []
         for job in submissions:
             options = ("--parsable", "--no-requeue", "-t1", "-D/", "-Jbatchyard", "-w", job.node, "-o", job.log)
-            calls += [f"job=$({job.piped_into('sbatch', *options)})", 'echo "${job%;*}"']
+            calls += [f"job=$({job.piped_into('sbatch', *options, *job.options)})", 'echo "${job%;*}"']
             # Only root may raise a priority. The job may have started already.
             calls += [f'scontrol update JobId="${{job%;*}}" Priority={_TOP_PRIORITY} || :'] if job.first else []
         return self._head.script("\n".join(calls), "submit a job").split()
@@ -180,7 +224,7 @@ class Slurm:
         self._for_all("scontrol delete NodeName={}", nodes, "remove workers from Slurm")
 
     def rejoin(self, workers: Collection[Link]) -> None:
-        self.leave(self.workers().keys() & {worker.name for worker in workers})
+        self.leave(self.workers().keys() & {worker.host for worker in workers})
         each(workers, lambda worker: worker.script("systemctl restart slurmd", "join Slurm again"))
 
     def runs_jobs(self, worker: Link) -> bool:

@@ -24,10 +24,12 @@ def _elements(text: str, tag: str, command: str) -> list[ElementTree.Element]:
         raise BatchyardError(f"cannot read the answer of {command} ({error}): {text!r:.100}") from None
 
 
-def parse_workers(text: str) -> dict[str, Worker]:
+def parse_workers(text: str, mark: str = "") -> dict[str, Worker]:
     """From `pbsnodes -x`. The copy of the jobs in a node's status lags, so only its own list counts."""
     workers = {}
     for node in _elements(text, "Node", "pbsnodes"):
+        if mark and mark not in node.findtext("properties", "").split(","):
+            continue
         flags, has_jobs = set(node.findtext("state", "").split(",")), bool(node.findtext("jobs"))
         state: WorkerState = "busy" if has_jobs else "idle"
         said = re.search(r"message=ERROR:? (.*?)(,\w+=|$)", node.findtext("status", ""), re.DOTALL)
@@ -42,17 +44,20 @@ def parse_workers(text: str) -> dict[str, Worker]:
     return workers
 
 
-def _demand(nodes: str, memory: str) -> Demand:
+def _demand(nodes: str, memory: str, queue: str) -> Demand:
     """From a job's resources, as `2:ppn=4:fast+worker-7` and `2gb`. Unlike parts all count as the largest."""
     count, cores, features = 0, 1, []
     for part in nodes.partition("#")[0].split("+"):
         words = part.split(":")
         count += int(words.pop(0)) if words[0].isdigit() else 1
         cores = max([cores, *map(int, re.findall(r"ppn=(\d+)", part))])
-        features.append(frozenset(word for word in words if not word.startswith("ppn=")))
+        features.append(frozenset(word for word in words if not word.startswith(("ppn=", "gpus="))))
+    gpus = max(map(int, re.findall(r"gpus=(\d+)", nodes)), default=0)
     size = re.fullmatch(r"(\d+)([kmgt]?)b?", memory.lower())
     total = int(size[1]) * 1024 ** " kmgt".index(size[2] or " ") if size else 0
-    return Demand(count, cores, total // max(count, 1), features=tuple(features))
+    return Demand(
+        count, cores, total // max(count, 1), features=tuple(features), gpus=gpus, queues=frozenset(queue.split())
+    )
 
 
 def parse_jobs(text: str) -> list[Job]:
@@ -60,10 +65,15 @@ def parse_jobs(text: str) -> list[Job]:
     jobs = []
     for job in _elements(text, "Job", "qstat"):
         name, user = job.findtext("Job_Id", ""), job.findtext("Job_Owner", "").partition("@")[0]
-        demand = _demand(job.findtext("Resource_List/nodes") or "1", job.findtext("Resource_List/mem", ""))
+        demand = _demand(
+            job.findtext("Resource_List/nodes") or "1", job.findtext("Resource_List/mem", ""), job.findtext("queue", "")
+        )
         again = job.findtext("Rerunable") != "False"
         if (state := job.findtext("job_state")) in _RUNNING:
-            hosts = [slots.partition("/")[0].removesuffix(_BOARD) for slots in job.findtext("exec_host", "").split("+")]
+            hosts = [
+                slots.partition("/")[0].partition(".")[0].removesuffix(_BOARD)
+                for slots in job.findtext("exec_host", "").split("+")
+            ]
             jobs.append(Job(name, user, "running", tuple(dict.fromkeys(filter(None, hosts))), "", again, demand))
         elif state != "C":
             helped = state == "Q" and not re.search("limit|not started", job.findtext("comment", ""))
@@ -72,8 +82,8 @@ def parse_jobs(text: str) -> list[Job]:
 
 
 class Torque:
-    def __init__(self, head: Link) -> None:
-        self._head = head
+    def __init__(self, head: Link, mark: str = "") -> None:
+        self._head, self._mark = head, mark
         self._listed: dict[str, str] = {}
 
     def is_installed(self) -> bool:
@@ -87,7 +97,7 @@ class Torque:
         if reply.status and not re.search(b"node list is empty|No nodes found", reply.err):
             said = last_lines(reply.err.decode(errors="replace"), 2)
             raise BatchyardError(f"{self._head.name} could not list Torque's nodes:\n{said}")
-        workers = {} if reply.status else parse_workers(reply.text)
+        workers = {} if reply.status else parse_workers(reply.text, self._mark)
         self._listed = {name.removesuffix(_BOARD): name for name in workers}
         return {node: workers[name] for node, name in self._listed.items()}
 
@@ -108,9 +118,9 @@ class Torque:
         return parse_jobs(self._head.script("qstat -x -t", "list Torque's jobs"))
 
     def submit(self, submissions: Sequence[Submission]) -> list[str]:
-        options = ("-q", "batchyard", "-N", "batchyard", "-r", "n", "-m", "n", "-j", "oe", "-S", "/bin/sh")
+        options = ("-N", "batchyard", "-r", "n", "-m", "n", "-j", "oe", "-S", "/bin/sh")
         calls = [
-            job.piped_into("qsub", *options, "-l", f"nodes={name}:ppn=1,walltime=120", "-o", job.log)
+            job.piped_into("qsub", *options, "-l", f"nodes={name}:ppn=1,walltime=120", "-o", job.log, *job.options)
             for job, name in zip(submissions, self._names([job.node for job in submissions]), strict=True)
         ]
         return self._head.script("\n".join(["cd /", *calls]), "submit a job").split()

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from batchyard.cli.context import Harmless, Inventory, Json, cooperate, find_inventory, named_inventory, write_json
-from batchyard.cli.display import show
+from batchyard.cli.display import show, table
 from batchyard.cli.start import conclude_checks
 from batchyard.model.errors import InputError
 
@@ -78,10 +78,13 @@ def check(site: SiteName, inventory: Inventory = None, json: Json = False) -> No
                 project.admin_keys() or project.site(site).embedded
             ):
                 live = stack.enter_context(LiveCluster(cluster, progress))
-        verdicts = unwinding_on_interrupt(
+        verdicts, flows = unwinding_on_interrupt(
             lambda: check_site(project, site, progress, live), "Interrupted; deleting what was made."
         )
-    conclude_checks(verdicts, json)
+    if flows and not json:
+        rows = table(["FROM", "TO", "PORTS", "FOR"], map(list, flows))
+        show(["The site's firewall must allow these, and all between the nodes:", *(f"  {row}" for row in rows), ""])
+    conclude_checks(verdicts, json, flows=[flow._asdict() for flow in flows])
 
 
 @app.command()

@@ -36,10 +36,10 @@ def conclude(live: "LiveCluster", outcome: "Outcome", json: bool, command: str =
     raise typer.Exit(outcome.exit_status)
 
 
-def conclude_checks(verdicts: Sequence["Verdict"], json: bool) -> None:
+def conclude_checks(verdicts: Sequence["Verdict"], json: bool, **more: object) -> None:
     failed = sum(not verdict.ok for verdict in verdicts)
     if json:
-        write_json({"checks": [asdict(verdict) for verdict in verdicts]})
+        write_json({"checks": [asdict(verdict) for verdict in verdicts], **more})
     else:
         for verdict in sorted(verdicts, key=lambda verdict: not verdict.ok):
             detail = f": {verdict.detail}".replace("\n", "\n      ") if verdict.detail else ""

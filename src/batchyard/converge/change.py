@@ -7,7 +7,7 @@ from itertools import groupby
 from batchyard.archive import archive
 from batchyard.converge.compare import NOT_ENABLED, Change, content, stamp, stamp_prefix
 from batchyard.converge.ledger import Ledger
-from batchyard.converge.manifest import Manifest, write_manifest
+from batchyard.converge.manifest import UNDO, Manifest, write_manifest
 from batchyard.converge.probe import Seen, SeenService
 from batchyard.converge.target import NETWORK
 from batchyard.model import resources
@@ -71,11 +71,11 @@ class Script:
     def write(self, changes: Sequence[Change]) -> None:
         touched = {change.resource for change in changes if change.action != "enable"}
         stale = [key for key, on in self._wanted.watches.items() if key in touched or touched.intersection(on)]
-        stale += [change.resource for change in changes if change.action == "stop"]
+        stale += [change.resource for change in changes if change.action in ("stop", "undo")]
         self._call_for([stamp_prefix(key) for key in stale], "forget")
         self._remove(changes)
         new = [(change, self._wanted.resources[change.resource]) for change in changes if _adds(change)]
-        self._users([(change, user) for change, user in new if isinstance(user, resources.User)])
+        self._accounts([account for _, account in new if isinstance(account, resources.User | resources.Group)])
         for _, entry in new:
             if isinstance(entry, resources.Entry):
                 self._entry(entry)
@@ -87,21 +87,28 @@ class Script:
         for change in changes:
             if change.action == "remove":
                 self._call("doing", f"remove {change.resource}")
-                self._call("remove_user" if change.kind == "user" else "give_back", change.name)
+                self._call(f"remove_{change.kind}" if change.kind in ("user", "group") else "give_back", change.name)
+        for change in changes:
+            if change.action == "undo":
+                self._call("doing", f'undo "{change.name}"')
+                self._call("run_command", self._seen.manifest[change.resource].removeprefix(UNDO), "")
 
-    def _users(self, users: Sequence[tuple[Change, resources.User]]) -> None:
-        rows = [
-            f"u {user.name} {self._ledger.uids[user.name]} - {user.home} {user.shell}\n"
-            for change, user in users
-            if change.action == "create"
-        ]
-        if users:
-            self._call("doing", "set up the users")
-        if rows:
-            self._call("add_users", self._attach("".join(rows).encode()))
-        for change, user in users:
-            if change.action == "update":
-                self._call("set_shell", user.name, user.shell)
+    def _accounts(self, accounts: Sequence[resources.User | resources.Group]) -> None:
+        rows: dict[str, list[str]] = {"group": [], "gshadow": [], "passwd": [], "shadow": []}
+        for account in accounts:
+            group = account
+            if isinstance(account, resources.User):
+                name, uid = account.name, self._ledger.uids[account.name]
+                rows["passwd"].append(f"{name}:x:{uid}:{account.gid or uid}::{account.home}:{account.shell}")
+                rows["shadow"] += [] if name in self._seen.users else [f"{name}:!*:::::::"]
+                if not (account.group or name in self._seen.groups):
+                    group = resources.Group(name, gid=account.gid or uid)
+            if isinstance(group, resources.Group):
+                rows["group"].append(f"{group.name}:x:{group.gid}:{','.join(group.members)}")
+                rows["gshadow"].append(f"{group.name}:!*::{','.join(group.members)}")
+        for table in filter(rows.get, rows):
+            self._call("doing", "set up the accounts")
+            self._call("put_rows", f"/etc/{table}", self._attach("".join(f"{row}\n" for row in rows[table]).encode()))
 
     def _entry(self, entry: resources.Entry) -> None:
         self._call("doing", f"write {entry.key}")
@@ -189,13 +196,17 @@ class Script:
         command, stdin = (_UNPACK, archive([("change", text, 0o600), *attached])) if attached else ("exec sh", text)
         reply = link.run(command, stdin, CHANGE_SECONDS, hear)
         if reply.status:
-            log = last_lines(reply.err.decode(errors="replace"))
+            said = reply.err
+            for value in (value for file in self._wanted.of(resources.File) for value in file.private):
+                for row in filter(None, map(bytes.strip, value.splitlines())):
+                    said = said.replace(row, b"<secret>")
+            log = last_lines(said.decode(errors="replace"))
             step = reply.text.partition("failed to ")[2].strip() or "take the change"
             raise BatchyardError(self._ledger.redact(f"{link.name} could not {step}\n{log}".rstrip()))
 
 
 def _adds(change: Change) -> bool:
-    return change.action not in ("remove", "stop")
+    return change.action not in ("remove", "stop", "undo")
 
 
 def _active(changes: Sequence[Change]) -> list[Change]:

@@ -59,7 +59,8 @@ put_file() { # path payload mode owner group validate
         step="$step: the new file fails its test, so the old one stays"
         said=$(sh -c "$6" validate "$draft" 2>&1 3>&- 9>&-) || { printf '%s\n' "$said" && exit 1; }
     fi
-    mv -fTZ "$draft" "$1"
+    mv -fT "$draft" "$1"
+    ! has_labels || restorecon -F "$1" "${1%/*}/"
     draft=
 }
 
@@ -67,11 +68,13 @@ put_directory() { # path mode owner group recursive
     [ ! -L "$1" ] || { echo "$1 is a link" && exit 1; }
     [ -z "$5" ] || [ ! -d "$1" ] || chown -hR --from="$(stat -c %u "$1")" "$3:$4" "$1"
     install -d -m "00$2" -o "$3" -g "$4" "$1"
+    ! has_labels || restorecon "$1"
 }
 
 put_link() { # path target
     [ -d "${1%/*}/" ] || mkdir -p "${1%/*}"
     ln -sfT -- "$2" "$1"
+    ! has_labels || restorecon "$1"
 }
 
 # The original is copied, since a run that is killed here does this again.
@@ -83,19 +86,29 @@ give_back() {
     fi
 }
 
-add_users() {
-    systemd-sysusers - <"$payload/$1"
+# Each row takes the place of the one with its name, or is added. useradd and its kin would take minutes for a site's
+# users, would ask its directory, and would chown the files in a home.
+put_rows() { # table payload
+    [ -e "$1" ] || return 0
+    draft=$1.batchyard
+    cp -a "$1" "$draft"
+    awk -F: 'NR == FNR { row[$1] = $0; order[NR] = $1; next }
+        $1 in row { print row[$1]; delete row[$1]; next } { print }
+        END { for (n = 1; n in order; n++) if (order[n] in row) print row[order[n]] }' "$payload/$2" "$1" >"$draft"
+    mv "$draft" "$1"
+    draft=
 }
 
-set_shell() {
-    usermod -s "$2" "$1"
+remove_group() {
+    ! grep -q "^$1:" /etc/group || groupdel -f "$1"
 }
 
 # Ends the user's logins, but neither jobs nor files.
 remove_user() {
-    if uid=$(id -u "$1" 2>/dev/null); then
+    if row=$(getent -s files passwd "$1"); then
         userdel -f "$1"
-        pkill -KILL -u "$uid" '^sshd' || :
+        row=${row#*:*:}
+        pkill -KILL -u "${row%%:*}" '^sshd' || :
     fi
 }
 

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 
 from batchyard.converge.ledger import Ledger
+from batchyard.converge.manifest import UNDO
 from batchyard.converge.probe import Seen, SeenEntry, SeenService
 from batchyard.model.errors import BatchyardError
 from batchyard.model.resources import (
@@ -14,6 +15,7 @@ from batchyard.model.resources import (
     Directory,
     Entry,
     File,
+    Group,
     Link,
     Owned,
     Package,
@@ -76,7 +78,7 @@ def sha256(file: File, ledger: Ledger) -> str:
 def compare(wanted: Wanted, seen: Seen, ledger: Ledger, phases: Collection[Phase] = PHASES) -> list[Change]:
     """The changes, removals first. Only a comparison of all phases removes anything."""
     chosen = [resource for resource in wanted.resources.values() if resource.phase in phases]
-    holders = {number: name for name, (number, _) in seen.users.items()}, {gid: n for n, gid in seen.groups.items()}
+    holders = [{row[0]: name for name, row in table.items()} for table in (seen.users, seen.groups)]
     found: dict[str, tuple[str, str] | None] = {}
     for resource in chosen:
         match resource:
@@ -92,6 +94,8 @@ def compare(wanted: Wanted, seen: Seen, ledger: Ledger, phases: Collection[Phase
                 found[resource.key] = None if resource.name in seen.packages else ("install", "")
             case User():
                 found[resource.key] = _user(resource, ledger.uids[resource.name], seen, *holders)
+            case Group():
+                found[resource.key] = _group(resource, seen, holders[1])
 
     def outdated(key: str) -> str:
         if changed := [other for other in wanted.watches.get(key, ()) if found.get(other)]:
@@ -118,8 +122,10 @@ def harmless(changes: Collection[Change], wanted: Wanted) -> list[Change]:
     waiting = {change.resource for change in changes if change.disruptive or change.action == "stop"}
     waiting |= {watched for key in waiting for watched in wanted.watches.get(key, ())}
     if any(change.action == "stop" for change in changes):  # a service that still runs keeps its files
-        revoking = ("user ", "file /etc/ssh/")
-        waiting |= {c.resource for c in changes if c.action == "remove" and not c.resource.startswith(revoking)}
+        revoking = ("user ", "group ", "file /etc/ssh/")
+        waiting |= {
+            c.resource for c in changes if c.action in ("remove", "undo") and not c.resource.startswith(revoking)
+        }
     return [change for change in changes if change.resource not in waiting]
 
 
@@ -133,7 +139,9 @@ def _removals(wanted: Wanted, seen: Seen) -> Iterator[Change]:
     paths = {entry.name for entry in wanted.of(Entry)} if gone else set()  # a file may give way to a link
     for key in gone:
         kind, _, name = key.partition(" ")
-        if kind != "command" and not name.startswith(KEPT) and name not in paths:
+        if seen.manifest[key].startswith(UNDO):
+            yield Change(key, "undo", "no longer declared")
+        elif kind != "command" and not name.startswith(KEPT) and name not in paths:
             disruptive = seen.manifest[key] == "disruptive"
             yield Change(key, "stop" if kind == "service" else "remove", "no longer declared", disruptive)
 
@@ -180,14 +188,28 @@ def _build(build: Build, seen: Seen) -> tuple[str, str] | None:
 
 
 def _user(user: User, uid: int, seen: Seen, users: dict[int, str], groups: dict[int, str]) -> tuple[str, str] | None:
-    number, shell = seen.users.get(user.name, (uid, None))
-    if number != uid or seen.groups.get(user.name, uid) != uid:
-        raise BatchyardError(f"user {user.name} should have uid {uid}, but another account or group has that name")
-    if others := {users.get(uid, user.name), groups.get(uid, user.name)} - {user.name}:
-        raise BatchyardError(f"user {user.name} should have uid {uid}, but {others.pop()} has that number")
+    gid = user.gid or uid
+    number, old_gid, shell = seen.users.get(user.name, (uid, gid, None))
+    if number != uid:
+        raise BatchyardError(f"user {user.name} should have uid {uid}, but another account has that name")
+    if (other := users.get(uid, user.name)) != user.name:
+        raise BatchyardError(f"user {user.name} should have uid {uid}, but {other} has that number")
+    lacks_group = not user.group and _group(Group(user.name, gid=gid), seen, groups) == ("create", "")
     if shell is None:
         return "create", ""
-    return None if shell == user.shell else ("update", f"shell {shell} -> {user.shell}")
+    faults = [f"shell {shell} -> {user.shell}"] * (shell != user.shell) + [f"gid {old_gid} -> {gid}"] * (old_gid != gid)
+    return ("update", ", ".join(faults) or "its group") if faults or lacks_group else None
+
+
+def _group(group: Group, seen: Seen, groups: dict[int, str]) -> tuple[str, str] | None:
+    gid, members = seen.groups.get(group.name, (group.gid, None))
+    if gid != group.gid:
+        raise BatchyardError(f"group {group.name} has gid {gid}, and so have its files; it cannot move to {group.gid}")
+    if (other := groups.get(gid, group.name)) != group.name:
+        raise BatchyardError(f"group {group.name} should have gid {gid}, but {other} has that number")
+    if members is None:
+        return "create", ""
+    return None if members == ",".join(group.members) else ("update", "members")
 
 
 def _service(service: SeenService, outdated: str) -> tuple[str, str] | None:

@@ -30,7 +30,7 @@ def sources(system: System) -> tuple[str, ...]:
         for uri, suite in map(str.split, reversed(rows))
         if suite.partition("-")[2] in ("", "updates", "security") and uri.startswith("http")
     }
-    if "" not in found or not system.codename:
+    if "" not in found or not system.bakes:
         return ()
     return tuple(f"deb {uri} {system.codename}{part} main" for part, uri in sorted(found.items()))
 

@@ -1,7 +1,7 @@
 """What a cluster must never forget: uids, secrets and which machines ran a job. It lives on the state volume."""
 
 import secrets
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from importlib.resources import files
 from itertools import count
@@ -49,18 +49,18 @@ class Ledger:
     def value_of(self, secret: Secret) -> str:
         return derive(self.secrets[secret.name], secret.form, self.reader)
 
-    def lacks(self, users: Iterable[User], secret_names: Iterable[str]) -> "Ledger":
+    def lacks(self, users: Iterable[User], secret_names: Iterable[str], gids: Collection[int] = ()) -> "Ledger":
         """The entries that must be added for these users and secrets."""
         holder = {uid: name for name, uid in self.uids.items()}
         uids = dict(self.uids)
-        free = (uid for uid in count(FIRST_UID) if uid not in holder)
+        free = (uid for uid in count(FIRST_UID) if uid not in holder and uid not in gids)
         for user in sorted(users, key=lambda user: user.uid is None):
             uid = user.uid or uids.get(user.name) or next(free)
             if uids.setdefault(user.name, uid) != uid:
                 raise InputError(f"user {user.name} has uid {uids[user.name]}; it cannot move to {uid}")
             if holder.setdefault(uid, user.name) != user.name:
                 raise InputError(f"user {user.name} cannot have uid {uid}: it belongs to {holder[uid]}, for ever")
-            if uid > _LAST_UID and not user.uid:
+            if uid > _LAST_UID and not user.uid and user.name not in self.uids:
                 raise InputError(f"user {user.name} needs a uid: all from {FIRST_UID} to {_LAST_UID} are given out")
         return Ledger(
             {name: uid for name, uid in uids.items() if name not in self.uids},

@@ -5,11 +5,12 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from batchyard.model.errors import BatchyardError
-from batchyard.model.resources import Build, Directory, File, Package, Resource, Service
+from batchyard.model.resources import Build, Command, Directory, File, Package, Resource, Service
 
 FORMAT = 1
+UNDO = "undo "
 
-# From a resource's key to "secret", "disruptive" or "": what must be known of it once its recipe is gone.
+# From a resource's key to "secret", "disruptive", UNDO with its shell, or "": what is needed once its recipe is gone.
 Manifest = Mapping[str, str]
 
 
@@ -19,6 +20,8 @@ def manifest_of(resources: Iterable[Resource]) -> dict[str, str]:
     def note(resource: Resource) -> str:
         if isinstance(resource, File) and resource.is_secret:
             return "secret"
+        if isinstance(resource, Command) and resource.undo:
+            return UNDO + resource.undo
         return "disruptive" if isinstance(resource, Service) and resource.disruptive else ""
 
     kept = Package | Build | Directory

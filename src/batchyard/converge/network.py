@@ -12,6 +12,7 @@ from batchyard.converge import hostapt, proxy
 from batchyard.converge.target import NETWORK, Target
 from batchyard.model.errors import BatchyardError
 from batchyard.model.resources import Build, Command, File, Resource
+from batchyard.recipes.network import SITE_AUTHORITIES
 from batchyard.ssh.link import line
 
 _FOLDER = NETWORK.rpartition("/")[0]
@@ -50,7 +51,7 @@ def _point_at(target: Target, url: str, quiet_daemons: bool) -> None:
     apt = [*hostapt.options(), 'Acquire::Languages "none";', 'DPkg::Lock::Timeout "300";']
     apt += [f'Acquire::{scheme}::Proxy "{url}";' for scheme in ("http", "https")]
     apt.append('APT::Update::Error-Mode "any";')
-    shared = {}
+    shared, also = {}, []
     if quiet_daemons:
         shared[_PRESET], environment["SYSTEMD_OFFLINE"] = "disable *", "1"
     if mirrors and not target.own_sources:
@@ -58,6 +59,7 @@ def _point_at(target: Target, url: str, quiet_daemons: bool) -> None:
         apt.append(f'Dir::Etc::SourceList "{_FOLDER}/sources.list";')
     if trusted := ssl.get_default_verify_paths().cafile:
         shared[f"{_FOLDER}/ca.pem"] = Path(trusted).read_text()
+        also = [f"cat {target.system.pick(**SITE_AUTHORITIES)} >>{_FOLDER}/ca.pem 2>/dev/null || :"]
         apt.append(f'Acquire::https::CaInfo "{_FOLDER}/ca.pem";')
         environment |= dict.fromkeys(_TRUST, f"{_FOLDER}/ca.pem")
     exports = line("export", *(f"{name}={value}" for name, value in environment.items()))
@@ -66,5 +68,5 @@ def _point_at(target: Target, url: str, quiet_daemons: bool) -> None:
     def write(texts: dict[str, str]) -> Iterator[str]:
         return (line("printf", "%s\\n", text) + f" >{path}" for path, text in texts.items())
 
-    steps = [f"mkdir -p {_FOLDER} {Path(_PRESET).parent}", *write(shared), "umask 077", *write(private)]
+    steps = [f"mkdir -p {_FOLDER} {Path(_PRESET).parent}", *write(shared), *also, "umask 077", *write(private)]
     link.script("\n".join(steps), "prepare to fetch through the controller")

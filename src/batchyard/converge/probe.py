@@ -6,12 +6,12 @@ from importlib.resources import files
 
 from batchyard.converge.manifest import Manifest, read_manifest
 from batchyard.model.errors import BatchyardError
-from batchyard.model.resources import Build, Command, Entry, File, Package, Service, User
-from batchyard.model.system import SYSTEMS, System
+from batchyard.model.resources import Build, Command, Entry, File, Group, Package, Service, User
+from batchyard.model.system import NAME_IT, SYSTEMS, System
 from batchyard.model.wanted import Wanted
 from batchyard.ssh.link import Link, line
 
-_SCRIPT = files(__package__).joinpath("probe.sh").read_text()
+_SCRIPT = files(__package__).joinpath("probe.sh").read_text() + f"name_system() {{\n{NAME_IT}}}\n"
 _PATHS_PER_CALL = 2000
 
 
@@ -41,8 +41,8 @@ class Seen:
     sha256: Mapping[str, str] = field(default_factory=dict)
     packages: frozenset[str] = frozenset()
     services: Mapping[str, SeenService] = field(default_factory=dict)
-    users: Mapping[str, tuple[int, str]] = field(default_factory=dict)  # uid and shell
-    groups: Mapping[str, int] = field(default_factory=dict)
+    users: Mapping[str, tuple[int, int, str]] = field(default_factory=dict)  # uid, gid and shell
+    groups: Mapping[str, tuple[int, str]] = field(default_factory=dict)  # gid, and members with commas between
     unmet: frozenset[str] = frozenset()  # commands whose `unless` failed
 
 
@@ -69,7 +69,7 @@ def questions(wanted: Wanted) -> str:
         names = [resource.name for resource in wanted.of(kind)]
         names += [f"{build.store}/{build.makes}" for build in wanted.of(Build) if kind is Entry]
         calls += [line(call, *names[at : at + _PATHS_PER_CALL]) for at in range(0, len(names), _PATHS_PER_CALL)]
-    if any(wanted.of(User)):
+    if any(wanted.of(User)) or any(wanted.of(Group)):
         calls.append("accounts")
     calls += [line("guard", command.name, command.unless) for command in wanted.of(Command) if command.unless]
     return "\n".join(calls)
@@ -113,7 +113,11 @@ def parse(text: str, wanted: Wanted, node: str) -> Seen:
             )
             for service, unit in zip(wanted.of(Service), units, strict=False)
         },
-        users={row[0]: (int(row[2]), row[6]) for row in accounts if len(row) == 7 and row[2].isdigit()},
-        groups={row[0]: int(row[2]) for row in accounts if len(row) == 4 and row[2].isdigit()},
+        users={
+            row[0]: (int(row[2]), int(row[3]), row[6])
+            for row in accounts
+            if len(row) == 7 and row[2].isdigit() and row[3].isdigit()
+        },
+        groups={row[0]: (int(row[2]), row[3]) for row in accounts if len(row) == 4 and row[2].isdigit()},
         unmet=frozenset(title.removeprefix("unmet ") for title in parts if title.startswith("unmet ")),
     )

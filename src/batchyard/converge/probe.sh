@@ -1,5 +1,5 @@
 #!/bin/sh
-# Reports the real state of a node's resources and changes nothing. probe.py appends the calls.
+# Reports the real state of a node's resources and changes nothing. probe.py adds name_system and the calls.
 # Processes are dear under emulation, so each kind of resource costs at most one or two.
 export LC_ALL=C
 state=/var/lib/batchyard
@@ -10,10 +10,7 @@ section() { printf '\036%s\n' "$1"; }
 
 basics() {
     section system
-    # shellcheck disable=SC1091
-    . /etc/os-release
-    case ${PLATFORM_ID-} in platform:el*) ID=el ;; esac
-    echo "$ID-${VERSION_ID%%.*}"
+    name_system
     section manifest
     manifest=
     [ ! -e $state/manifest ] || manifest=$(cat $state/manifest)

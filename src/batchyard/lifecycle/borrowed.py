@@ -1,5 +1,7 @@
 """Gives an existing machine back: our daemons, jobs, accounts and secrets go, and its own files return."""
 
+from collections.abc import Iterable
+
 from batchyard.converge import stages
 from batchyard.converge.compare import compare
 from batchyard.converge.ledger import Ledger
@@ -11,10 +13,21 @@ from batchyard.model.system import SYSTEMS
 from batchyard.model.wanted import Wanted
 from batchyard.providers.static.adoption import MARK
 from batchyard.ssh.first_contact import RELOAD
-from batchyard.ssh.link import OtherHostKeyError, line
+from batchyard.ssh.link import Link, OtherHostKeyError, line
 
 # They are frozen first, or they would report the jobs as failed, and those would not be queued again.
 _AGENTS = "-x 'slurmd|slurmstepd|pbs_mom|condor_(master|startd|starter)'"
+
+
+def end_jobs(link: Link, users: Iterable[str], services: Iterable[str]) -> None:
+    """As a power cut would, on a machine that stays on."""
+    steps = [
+        f"pkill -STOP {_AGENTS}",
+        *(line("pkill", "-KILL", "-u", user) for user in users),
+        line("systemctl", "stop", "--no-block", "--", *services),
+        f"pkill -KILL {_AGENTS}",
+    ]
+    link.script("\n".join(f"{step} || :" for step in steps), "end its jobs")
 
 
 def give_back(live: LiveCluster, node: str) -> None:
@@ -29,15 +42,11 @@ def give_back(live: LiveCluster, node: str) -> None:
         return
     changes = compare(wanted, seen, Ledger())
     users, services = ([change.name for change in changes if change.kind == kind] for kind in ("user", "service"))
-    steps = [
-        f"pkill -STOP {_AGENTS}",
-        *(line("pkill", "-KILL", "-u", user) for user in users),
-        line("systemctl", "stop", "--no-block", "--", *(name for name in services if not name.endswith(".mount"))),
-        f"pkill -KILL {_AGENTS}",
-    ]
-    link.script("\n".join(f"{step} || :" for step in steps), "end its jobs")
+    strangers = link.run("ls /run/batchyard-jobs | cut -d: -f1 | sort -u").text.split()  # of a directory
+    end_jobs(link, [*users, *strangers], [name for name in services if not name.endswith(".mount")])
     stages.configure(Target(link, system), wanted, seen, Ledger(), changes, complete=True)
-    leftovers = f"/var/lib/batchyard/originals /var/lib/batchyard/manifest /etc/batchyard/volumes {MARK}"
+    leftovers = f"/etc/batchyard/volumes {MARK}"
+    leftovers += "".join(f" /var/lib/batchyard/{name}" for name in ("originals", "manifest", "operators"))
     link.script(
         f"hostname -F /etc/hostname || :\n{RELOAD}\nrm -rf /etc/ssh/authorized_keys/root {leftovers}", "be given back"
     )

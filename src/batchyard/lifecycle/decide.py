@@ -74,7 +74,7 @@ def decide(
         load_deploys(live.blueprint.folder, profile.deploys)
     if create or start:
         live.sites.check(list(create.values()), start)
-    lacking = list(live.renderer.supplies.lacking)
+    lacking = list(live.supplies.lacking)
     vendors = [(live.blueprint.slots[node].vendor_image, node) for node, *_ in images.by_label(live, create).values()]
     for vendor, node in {
         vendor: node for vendor, node in vendors if vendor and images.needs_baking(live, node)
@@ -113,7 +113,7 @@ def has_members(live: LiveCluster, node: str) -> bool:
 def shape_of(live: LiveCluster, node: str) -> Shape:
     member = live.topology.nodes[node]
     pool = member.profile.pool
-    return Shape(node, member.address, pool.cpus, pool.memory, pool.disk, member.profile.volumes, pool.group)
+    return Shape(node, member.address, pool.cpus, pool.memory, pool.disk, member.profile.volumes, pool.group, pool.gpus)
 
 
 def _in_order(live: LiveCluster) -> list[str]:
@@ -131,11 +131,21 @@ def _refuse_moves(live: LiveCluster) -> None:
             f"but this inventory makes {live.head} the head.\nKeep the head's pool and its name, or start afresh "
             f"with: batchyard down --delete-data {live.name}"
         )
+    for pool in live.blueprint.cluster.pools:
+        if (had := live.names.stencils.get(pool.name)) != live.blueprint.stencils.get(pool.name, had):
+            raise InputError(
+                f"{pool.source.at()}: the machines of pool {pool.name} are named as {had}, and the scheduler "
+                "knows them so.\nTo change names.pattern or names.domain, first run: batchyard down"
+            )
     for name, here in live.sites.seen.items():
         site, subnet = live.sites.at(name).site, live.topology.subnets[name]
         if site.subnet not in (None, subnet):
             raise InputError(
                 f"{site.source.at('subnet')}: {live.name} runs on {subnet}; to change that, first run: batchyard down"
+            )
+        if any(each.tags.wiring.partition("/")[0] != site.wiring.partition("/")[0] for each in here.machines.values()):
+            raise InputError(
+                f"{site.source.at('vlan')}: {live.name} runs in another VLAN; to change that, first run: batchyard down"
             )
         for other, taken in here.other_subnets.items():
             if taken.overlaps(subnet):

@@ -5,6 +5,7 @@ from contextlib import suppress
 from batchyard.batch.protocol import OURS, jobs_on
 from batchyard.lifecycle import machines
 from batchyard.lifecycle.access import refresh_known_hosts
+from batchyard.lifecycle.borrowed import end_jobs
 from batchyard.lifecycle.drain import write_off
 from batchyard.lifecycle.live import LiveCluster
 from batchyard.lifecycle.outcome import Outcome
@@ -13,6 +14,7 @@ from batchyard.lifecycle.up import Confirm, refuse
 from batchyard.lifecycle.vitals import ask
 from batchyard.model.errors import BatchyardError, listed
 from batchyard.model.layout import in_natural_order
+from batchyard.model.naming import mark_of
 from batchyard.providers.cloud.provider import Cloud
 from batchyard.tasks import polls
 
@@ -59,9 +61,25 @@ def destroy_machines(live: LiveCluster, *, now: bool) -> None:
     machines.remove(live, [node for node in nodes if node != head])
     with suppress(BatchyardError):
         write_off(live, others if scheduler_answers else [], _PURPOSE, outcome)
+    if live.blueprint.joins:
+        _leave_the_server(live, outcome)
     for note in outcome.notes:
         live.progress.say(note)
     machines.remove(live, [node for node in nodes if node == head])
+
+
+def _leave_the_server(live: LiveCluster, outcome: Outcome) -> None:
+    """The head is a worker too, and the last that can speak to the server."""
+    try:
+        batch = live.scheduler()
+        users = {job.user for job in jobs_on([live.head], batch.jobs())} - {"root"}
+        end_jobs(live.link(live.head), users, ["slurmd", "pbs_mom"])
+        batch.leave(write_off(live, list(batch.workers()), _PURPOSE, outcome))
+    except BatchyardError as error:
+        outcome.notes.append(
+            f"The outside server may still list nodes with the feature {mark_of(live.name)}; "
+            f"have its administrator delete them. {error}"
+        )
 
 
 def _stop_admission(live: LiveCluster, now: bool) -> bool:
@@ -97,7 +115,7 @@ def _refuse_for_jobs(live: LiveCluster) -> None:
 
 def _ask_workers(live: LiveCluster) -> None:
     """With no word from the scheduler, each machine must say for itself that it runs no job."""
-    found = ask(live, [node for node in live.running if node != live.head])
+    found = ask(live, [node for node in live.running if node != live.head or live.blueprint.joins])
     if busy := [node for node, vitals in found.items() if vitals in ("working", "mute")]:
         raise BatchyardError(
             f"the scheduler does not answer, and jobs may be running on {listed(sorted(busy))}, "

@@ -40,7 +40,7 @@ def baked(live: LiveCluster, samples: list[str], refresh: bool, outcome: Upgrade
         )
     for node in samples:
         live.declared(node)
-    if lacking := live.renderer.supplies.lacking:
+    if lacking := live.supplies.lacking:
         raise InputError("\n".join(lacking))
     targets = images.settle(live, samples, edition)
     for node in samples:

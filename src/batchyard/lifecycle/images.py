@@ -158,6 +158,8 @@ def outdated(live: LiveCluster, nodes: Collection[str]) -> dict[str, str]:
                 "image": tags.image != key,
                 "size": not profile.site.borrows
                 and (tags.cpus, tags.memory) != (profile.pool.cpus, profile.pool.memory),
+                "number of GPUs": tags.gpus != profile.pool.gpus,
+                "network": tags.wiring != profile.site.wiring,
                 "volumes": not profile.volumes.keys() <= set(tags.volumes),
             }
             if any(differences.values()):

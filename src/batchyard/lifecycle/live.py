@@ -9,7 +9,7 @@ from types import TracebackType
 from typing import Self, cast
 
 from batchyard import folders
-from batchyard.batch.choose import ADAPTERS
+from batchyard.batch.choose import ADAPTERS, adapter
 from batchyard.batch.monitor import Monitor
 from batchyard.batch.protocol import Batch
 from batchyard.converge.derive import Identity
@@ -23,12 +23,14 @@ from batchyard.model import layout
 from batchyard.model.blueprint import Profile
 from batchyard.model.cluster import Cluster
 from batchyard.model.errors import BatchyardError, InputError, unknown
+from batchyard.model.naming import HostNames, mark_of
 from batchyard.model.system import SYSTEMS
 from batchyard.model.view import Node, Peer, Topology
 from batchyard.model.wanted import Wanted
 from batchyard.progress import Progress
 from batchyard.project.render import Renderer
 from batchyard.project.resolve import resolve
+from batchyard.project.supplies import Supplies
 from batchyard.providers.lab.client import Lab
 from batchyard.providers.protocol import Machine, MachineState, Observation, SiteUnreachableError
 from batchyard.providers.stored import Record, Revision, Tags
@@ -48,6 +50,7 @@ class LiveCluster:
         self.blueprint = resolve(cluster)
         self.head = self.blueprint.head
         self.lab = Lab()
+        self.supplies = Supplies(self.blueprint.folder)
         if (system := self.blueprint.batch_system) and system not in ADAPTERS:
             raise InputError(unknown("batch system", system, ADAPTERS))
         self.sites = Sites(self.blueprint, self.lab, self.progress)
@@ -145,6 +148,16 @@ class LiveCluster:
         """Machines that the inventory no longer declares, or that their elastic pool has given up."""
         return layout.in_natural_order({*self.observation.machines, *self.observation.unknown}.difference(self.members))
 
+    @property
+    def names(self) -> HostNames:
+        """A pool that has machines keeps the names that they were made with."""
+        record, declared = self.observation.record, self.blueprint.stencils
+        if not record or record.stencils == declared:
+            return HostNames(declared)
+        standing = set(map(layout.pool_of, (*self.observation.machines, *self.observation.unknown)))
+        former = {pool: text for pool, text in record.stencils.items() if pool in standing or pool not in declared}
+        return HostNames({**declared, **former})
+
     def wanted_record(self) -> Record:
         """The cluster's record once every member has an address."""
         known, nodes = self.observation.record, list(dict.fromkeys([self.head, *self.members, *self.surplus]))
@@ -152,6 +165,7 @@ class LiveCluster:
         record = known or Record(cluster=self.name, cluster_id=str(uuid.uuid4()), head=self.head, **fields)
         kept = record.addresses.keys() & set(nodes)
         fields |= {
+            "stencils": dict(self.names.stencils),
             "members": tuple(self.members),
             "leaving": tuple(node for node in self.surplus if node in record.leaving),
             "drained": {node: reason for node, reason in record.drained.items() if node in kept},
@@ -164,8 +178,6 @@ class LiveCluster:
             record, site = self.wanted_record(), self.blueprint.site
             nodes = {name: self._node(name, record.addresses[name]) for name in self.members}
             leaving = tuple(Peer(name, record.addresses[name]) for name in self.surplus if name not in self._as_gone)
-            profiles = {profile.pool.name: profile for profile in self.blueprint.slots.values()}
-            elastic = tuple(profile for profile in profiles.values() if profile.pool.is_elastic)
             self._topology = Topology(
                 self.name,
                 nodes,
@@ -176,12 +188,17 @@ class LiveCluster:
                 self.blueprint.batch_system,
                 leaving,
                 len(self.blueprint.slots) + len(leaving),
-                elastic,
+                self.blueprint.profiles,
                 site.endpoint or record.endpoint,
                 frozenset(name for name, subnet in record.subnets.items() if subnet not in record.neighbours),
+                self.blueprint.sites,
+                self.names,
             )
             if self._topology != self._rendered:
-                self._rendered, self.renderer = self._topology, Renderer(self.blueprint.folder, self._topology)
+                self._rendered, self.renderer = (
+                    self._topology,
+                    Renderer(self.blueprint.folder, self._topology, self.supplies),
+                )
                 self._wanted: dict[str, Wanted] = {}
         return self._topology
 
@@ -199,7 +216,7 @@ class LiveCluster:
         if machine and (system := machine.tags.system) and system != profile.system.name:  # until it is upgraded
             profile = self._as_made.setdefault((profile, system), replace(profile, system=SYSTEMS[system]))
         size = machine.tags if machine else profile.pool
-        return Node(name, address, profile, size.cpus, size.memory)
+        return Node(name, address, profile, size.cpus, size.memory, size.gpus)
 
     def _keys(self) -> tuple[str, ...]:
         if not self.blueprint.site.embedded:
@@ -220,8 +237,17 @@ class LiveCluster:
     def declared(self, node: str) -> Wanted:
         """What the node would be on a new machine."""
         member, profile = self.topology.nodes[node], self.blueprint.slots[node]
-        anew = replace(member, profile=profile, cpus=profile.pool.cpus, memory=profile.pool.memory)
+        anew = replace(
+            member, profile=profile, cpus=profile.pool.cpus, memory=profile.pool.memory, gpus=profile.pool.gpus
+        )
         return self.wanted(node) if anew == member else self.renderer.wanted(anew)
+
+    def sample(self, slot: str) -> Wanted:
+        """What a node there would be, even while its pool is empty."""
+        if slot in (nodes := self.topology.nodes):
+            return self.declared(slot)
+        pool = (profile := self.blueprint.slots[slot]).pool
+        return self.renderer.wanted(Node(slot, nodes[self.head].address, profile, pool.cpus, pool.memory, pool.gpus))
 
     def require_known(self, node: str) -> None:
         if node not in self.blueprint.slots and self.state(node) == "absent":
@@ -246,6 +272,7 @@ class LiveCluster:
         if (node, tags.host_key) not in self._links:
             provider = self.sites.of(node)
             link = Link(node, tags.address, tags.host_key, provider.gateway, provider.means.login.signer)
+            link.host = self.names.host(node)
             self._links[node, tags.host_key] = link
         return self._links[node, tags.host_key]
 
@@ -256,12 +283,13 @@ class LiveCluster:
 
     def identity(self, node: str) -> Identity:
         tags = self.observation.machines[node].tags
-        return Identity((node, tags.address), tags.host_key)
+        return Identity((*self.names.aliases(node), tags.address), tags.host_key)
 
     def batch(self) -> Batch | None:
         """None for a cluster with no batch system."""
         system = self.blueprint.batch_system
-        return ADAPTERS[system](self.link(self.head)) if system else None
+        mark = mark_of(self.name) if self.blueprint.joins else ""
+        return adapter(system, self.link(self.head), self.names, mark) if system else None
 
     def scheduler(self) -> Batch:
         if not (batch := self.batch()):

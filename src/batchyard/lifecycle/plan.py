@@ -12,7 +12,7 @@ from batchyard.lifecycle.deploys import run_deploys
 from batchyard.lifecycle.live import LiveCluster
 from batchyard.lifecycle.outcome import Outcome
 from batchyard.model.errors import BatchyardError, InputError
-from batchyard.model.resources import BAKED, PHASES, File, Phase, User
+from batchyard.model.resources import BAKED, PHASES, File, Group, Phase, User
 from batchyard.tasks import Task, each
 
 AT_ONCE = 64
@@ -22,9 +22,10 @@ def ledger_gaps(live: LiveCluster, ledger: Ledger) -> Ledger:
     """The uids and secrets that the members need and the ledger lacks."""
     resources = {id(found): found for node in live.topology.nodes for found in live.wanted(node).resources.values()}
     users = [resource for resource in resources.values() if isinstance(resource, User)]
+    gids = {each.gid for each in resources.values() if isinstance(each, User | Group) and each.gid}
     secrets = {secret.name for file in resources.values() if isinstance(file, File) for secret in file.secrets}
     try:
-        return ledger.lacks(users, secrets)
+        return ledger.lacks(users, secrets, gids)
     except InputError as error:
         raise InputError(f"{live.blueprint.cluster.source.at()}: {error}") from None
 

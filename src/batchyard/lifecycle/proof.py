@@ -56,7 +56,8 @@ def rosters(live: LiveCluster) -> list[tuple[str, Roster]]:
 def unlisted(live: LiveCluster, server: str, roster: Roster, nodes: Collection[str], seconds: float) -> list[str]:
     missing = sorted(set(roster.nodes).intersection(nodes))
     for _ in polls(seconds, 1) if missing else ():
-        known = set(live.link(server).run(roster.command).text.split())
+        words, names = live.link(server).run(roster.command).text.split(), live.names
+        known = {*words, *map(names.node, words)}
         if not (missing := [node for node in missing if node not in known]):
             break
     return missing
@@ -145,7 +146,12 @@ def _prove_workers(live: LiveCluster, batch: Batch, nodes: Collection[str], ledg
         batch.resume(ours)
         for waited in polls(_join_seconds(live), 0.3):
             states = batch.workers() if waited or ours else states
-            if all(node in states and states[node].state != "down" for node in (*workers, *restarted)):
+            if live.blueprint.joins and (
+                back := [n for n in set(workers) - set(ours) if n in states and states[n].awaits_us]
+            ):
+                batch.resume(back)
+                ours += back
+            elif all(node in states and states[node].state != "down" for node in (*workers, *restarted)):
                 break
         keep_drains(live, states)
         outcome.notes += [f"{node} takes no jobs: it is drained ({held[node]})." for node in nodes if node in held]

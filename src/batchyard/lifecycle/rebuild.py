@@ -90,7 +90,8 @@ class Replacement:
             if live.head in self.outcome.failures:
                 return
             workers = [node for node in group if slots[node].is_worker]
-            if group == [live.head] and ask(live, workers).get(live.head) != "working":
+            can_drain = ("working", "idle") if live.blueprint.joins else ("working",)
+            if group == [live.head] and ask(live, workers).get(live.head) not in can_drain:
                 workers = []  # its scheduler may be what is broken
             if workers and drain_seconds is None and group != [live.head]:
                 stop_admission(live, workers, self._purpose)

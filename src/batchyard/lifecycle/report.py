@@ -18,7 +18,7 @@ from batchyard.model.resources import User
 from batchyard.model.schema import shown_path
 from batchyard.model.view import PROOF_USER
 
-_MARKS = {"create": "+", "install": "+", "remove": "-", "stop": "-", "destroy": "-"}
+_MARKS = {"create": "+", "install": "+", "remove": "-", "stop": "-", "undo": "-", "destroy": "-"}
 
 
 def counted(number: int, noun: str) -> str:
@@ -99,7 +99,8 @@ def summary_lines(live: LiveCluster, outcome: Outcome, command: str = "") -> Ite
     users = [user.name for user in live.wanted(live.head).of(User) if user.name != PROOF_USER]
     steps = {"status": "see the nodes", f"ssh {live.head}": "log in as root"}
     if users and live.blueprint.batch_system:
-        steps[f"ssh {live.head} --user {users[0]}"] = "log in to submit jobs"
+        entrance = next((name for name, node in live.topology.nodes.items() if "login" in node.roles), live.head)
+        steps[f"ssh {entrance} --user {users[0]}"] = "log in to submit jobs"
     if served := pages(live):
         steps["open"] = f"see {served[0][1].name}"
     steps["down"] = "remove the machines, keep the data"

@@ -18,7 +18,9 @@ from batchyard.lifecycle.drain import drain, hold_jobs_of, refuse_to_strand_jobs
 from batchyard.lifecycle.live import LiveCluster
 from batchyard.lifecycle.outcome import Outcome
 from batchyard.lifecycle.plan import ledger_gaps
+from batchyard.lifecycle.vetting import vet
 from batchyard.lifecycle.waiting import Board, Place, WaitedInVainError
+from batchyard.model.checks import Vetting
 from batchyard.model.errors import BatchyardError, listed
 from batchyard.model.resources import PHASES, Phase
 from batchyard.model.view import STATE
@@ -134,7 +136,9 @@ class Run:
         seen = probe(target.link, wanted)
         if whole:
             seen = self._install(node, seen)
-        ledger = (self._open_ledger() if node == live.head else self._await_ledger()).read_by(live.identity(node))
+        if node == live.head:
+            seen = self._open_ledger(seen)
+        ledger = self._await_ledger().read_by(live.identity(node))
         phases: Collection[Phase] = PHASES if whole else ["join"]
         changes = compare(wanted, seen, ledger, phases)
         still_busy = self._protect_jobs(node, changes)
@@ -152,7 +156,8 @@ class Run:
             place.wait_for(frozenset[Need]().union(*wanted.needs.values()))
             self.outcome.changes[node] += run_deploys(target, live.blueprint.folder, deploys, execute=True)
 
-    def _open_ledger(self) -> Ledger:
+    def _open_ledger(self, seen: Seen) -> Seen:
+        """Gives the head's state afterwards."""
         head = self._live.link(self._live.head)
         if (ledger := ledgers.read(head)) is None:
             raise BatchyardError(f"{head.name} has no state volume at {STATE}")
@@ -160,11 +165,17 @@ class Run:
         if (system := self._live.blueprint.batch_system or "none") != ledger.batch_system:
             refuse_to_strand_jobs(self._live, ledger.batch_system)
             gaps = replace(gaps, batch_system=system)
+        if any(self._live.wanted(head.name).checks_of(Vetting)):
+            # A uid is for ever, so it is stored only once it has passed.
+            if first := replace(gaps, uids={}):
+                ledger, gaps = ledgers.append(head, first), Ledger(gaps.uids)
+            proposed = ledger.plus(gaps).read_by(self._live.identity(head.name))
+            seen = vet(self._live, seen, proposed, partial(self._announce, head.name))
         if gaps:
             ledger = ledgers.append(head, gaps)
         self.ledger = ledger
         self._board.reach(self._ledger_open)
-        return ledger
+        return seen
 
     def _await_ledger(self) -> Ledger:
         self._board.wait_for(self._ledger_open)
@@ -180,7 +191,7 @@ class Run:
     def _protect_jobs(self, node: str, changes: Sequence[Change]) -> BatchyardError | None:
         """Drain the node if a change would disturb its jobs. Gives the error if that must wait."""
         live, is_worker = self._live, self._live.blueprint.slots[node].is_worker
-        if node == live.head:
+        if node == live.head and not live.blueprint.joins:
             removed = [change.name for change in changes if (change.kind, change.action) == ("user", "remove")]
             self.outcome.notes += hold_jobs_of(live, removed)
         disturbing = [change for change in changes if change.disruptive]

@@ -15,7 +15,6 @@ from batchyard.lifecycle.trial import Trial, explain
 from batchyard.model.checks import Listening, Succeeds
 from batchyard.model.errors import BatchyardError, last_lines, listed
 from batchyard.model.resources import Service
-from batchyard.model.view import PROOF_USER
 from batchyard.ssh.link import Link
 from batchyard.tasks import each
 
@@ -102,6 +101,7 @@ def _node(live: LiveCluster, node: str) -> list[Verdict]:
 def _jobs(live: LiveCluster, sound: list[str]) -> list[Verdict]:
     workers = [node for node, member in live.topology.nodes.items() if member.profile.is_worker]
     results: dict[str, BatchyardError | str] = {}
+    trial = Trial(live)
     try:
         if batch := live.batch():
             states = batch.workers()
@@ -110,11 +110,11 @@ def _jobs(live: LiveCluster, sound: list[str]) -> list[Verdict]:
                     results[node] = BatchyardError("not tried, as the node or one of its services is down")
                 elif node not in states or states[node].state not in ("idle", "busy"):
                     results[node] = explain(live, node, states.get(node))
-            with Trial(live) as trial:
+            with trial:
                 results |= trial.run([node for node in workers if node not in results], states)
     except BatchyardError as error:
         return [Verdict("the batch system answers", False, str(error))]
     return [
-        Verdict(f"{node}: runs a user's job", isinstance(results[node], str), str(results[node]) or f"as {PROOF_USER}")
+        Verdict(f"{node}: runs a user's job", isinstance(results[node], str), str(results[node]) or f"as {trial.user}")
         for node in workers
     ]

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +31,12 @@ class Profile:
     def is_worker(self) -> bool:
         return any(recipe.batch_worker for recipe in self.recipes.values())
 
+    @property
+    def joins(self) -> Any:
+        """Its settings for a batch server outside the cluster, if it works for one."""
+        sections = [recipe.section for recipe in self.recipes.values() if recipe.batch_worker]
+        return getattr(self.settings[sections[0]], "join", None) if sections else None
+
 
 @dataclass(frozen=True)
 class Blueprint:
@@ -41,3 +48,13 @@ class Blueprint:
     head: str
     batch_system: str | None
     admin_keys: tuple[str, ...]
+    stencils: Mapping[str, str]  # of each pool's host names
+
+    @property
+    def joins(self) -> bool:
+        """Whether the batch server is somebody else's."""
+        return bool(self.slots[self.head].joins)
+
+    @cached_property
+    def profiles(self) -> tuple[Profile, ...]:
+        return tuple({profile.pool.name: profile for profile in self.slots.values()}.values())

@@ -64,6 +64,7 @@ class Pool(Declaration):
     roles: tuple[str, ...] = ()
     count: Annotated[tuple[int, int], BeforeValidator(_bounds)] = (1, 1)
     cpus: int = Field(default=1, ge=1, le=1024)
+    gpus: int = Field(default=0, ge=0, le=16)
     memory: Size = Field(default="1G")  # type: ignore[assignment]
     disk: Size = Field(default="10G")  # type: ignore[assignment]
     volumes: dict[VolumeName, Size] = Field(default_factory=dict)

@@ -33,6 +33,18 @@ Network = Annotated[IPv4Network, BeforeValidator(_network)]
 Subnet = Annotated[Network, AfterValidator(_subnet)]
 
 
+def port_range(text: object) -> str:
+    ends = re.fullmatch(r"\s*(\d{1,5})\s*(?:[-:]\s*(\d{1,5})\s*)?", str(text))
+    if not ends or not 0 < int(ends[1]) <= int(ends[2] or ends[1]) < 65536:
+        raise ValueError(f"{text!r:.60} is neither a port nor a range of ports, such as 8443 or 9000-9100")
+    return "-".join(dict.fromkeys(str(int(end)) for end in ends.groups() if end))
+
+
+Networks = Annotated[
+    tuple[Network, ...], BeforeValidator(lambda value: [value] if isinstance(value, str) else value or ())
+]
+
+
 class Span(NamedTuple):
     """A range of addresses, written as FIRST-LAST."""
 
@@ -103,5 +115,8 @@ def assign_addresses(
     return {node: given for node in nodes if (given := held.get(node) or next(free, None))}
 
 
+MAC_PREFIX = "02:ff:"
+
+
 def mac_address(address: str) -> str:
-    return "02:ff:" + IPv4Address(address).packed.hex(":")
+    return MAC_PREFIX + IPv4Address(address).packed.hex(":")

@@ -31,6 +31,7 @@ class Recipe:
     batch_server: str | None = None
     batch_worker: str | None = None
     late: bool = False
+    gathers: bool = False
 
     @property
     def section(self) -> str:
@@ -45,12 +46,13 @@ def recipe(
     batch_server: str | None = None,
     batch_worker: str | None = None,
     late: bool = False,
+    gathers: bool = False,
 ) -> Callable[[Function], Recipe]:
     """Declare a recipe. `batch_server` and `batch_worker` name the batch system that it makes a node part of.
 
     A `late` recipe comes after the node's others, as it waits for a peer that may need them. Only the batch
-    worker's comes later still.
+    worker's comes later still. One that `gathers` keeps its place, but finds the others' ports in `node.ports`.
     """
     if not isinstance(name, str) or not re.fullmatch(r"\w+(\.\w+)?", name):
         raise InputError('a recipe needs a name, as in @recipe("motd") or @recipe("ganglia.agent", Settings)')
-    return lambda function: Recipe(name, schema, function, batch_server, batch_worker, late)
+    return lambda function: Recipe(name, schema, function, batch_server, batch_worker, late, gathers)

@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Any, ClassVar, Literal
 
 from batchyard.model.errors import InputError
-from batchyard.model.secret import Secret, Supplied, secrets_in
+from batchyard.model.secret import Secret, Supplied, secrets_in, supplied_in
 
 # sources: the repositories that packages come from. It is baked, before the install phase.
 # install: knows no peers and no secrets, so it can be baked.
@@ -85,7 +85,7 @@ class File(Owned):
     content: str | bytes | Secret | Supplied = field(default="", repr=False)
     _: KW_ONLY
     validate: str = ""
-    private: bool = field(default=False, repr=False)  # its bytes were supplied as a secret
+    private: tuple[bytes, ...] = field(default=(), repr=False)  # the supplied secrets in it
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -104,7 +104,7 @@ class File(Owned):
 
     @property
     def is_secret(self) -> bool:
-        return self.private or not all(secret.is_public for secret in self.secrets)
+        return bool(self.private) or not all(secret.is_public for secret in self.secrets)
 
     @cached_property
     def sha256(self) -> str:
@@ -216,10 +216,12 @@ class Service(PerSystem):
 
 @dataclass(frozen=True, kw_only=True)
 class User(Resource):
-    """An account with a group of its own. With no `uid` it gets one from the cluster's ledger, for ever."""
+    """With no `uid` it gets one from the cluster's ledger, for ever. With no `group` it has one of its own."""
 
     kind = "user"
     uid: int | None = None
+    gid: int | None = None  # with none, its uid
+    group: str = ""  # that has this gid
     shell: str = "/bin/bash"
 
     def __post_init__(self) -> None:
@@ -235,15 +237,30 @@ class User(Resource):
 
 
 @dataclass(frozen=True, kw_only=True)
+class Group(Resource):
+    kind = "group"
+    gid: int
+    members: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name in (self.name, *self.members):
+            _require(ACCOUNT, name, "the name of a group or a user")
+        _require(r"[1-9]\d{0,9}", repr(self.gid), "a gid")
+
+
+@dataclass(frozen=True, kw_only=True)
 class Command(Resource):
     """Shell that runs when the read-only test `unless` fails, or when a resource in `on_change` has changed.
 
-    One that is `online` fetches through the controller.
+    One that is `online` fetches through the controller. `undo` runs once it is no longer declared, after its recipe's
+    files have gone.
     """
 
     kind = "command"
     run: str
     unless: str = ""
+    undo: str = ""
     online: bool = False
     on_change: Sequence[Resource] = field(default=(), repr=False)
 
@@ -253,5 +270,5 @@ class Command(Resource):
         _require_resources(self.on_change, "on_change")
         if not (self.unless or self.on_change):
             raise InputError(f'command "{self.name}" needs `unless` or `on_change`, or every run would repeat it')
-        if secrets_in(f"{self.run}{self.unless}".encode()):
+        if secrets_in(shell := f"{self.run}{self.unless}{self.undo}".encode()) or supplied_in(shell):
             raise InputError(f'command "{self.name}" would show a secret in its arguments; put the secret in a file')

@@ -14,6 +14,7 @@ MOST_DEPTH = 100
 class Role(Schema):
     description: str = ""
     roles: tuple[str, ...] = ()
+    by_batch_system: dict[str, tuple[str, ...]] = Field(default_factory=dict)  # more roles to include
     recipes: tuple[str, ...] = ()
     deploys: tuple[Annotated[str, matching(r".+\.py:\w+", 'a file and a function, as "deploys/x.py:name"')], ...] = ()
     attributes: dict[str, Any] = Field(default_factory=dict)
@@ -22,7 +23,9 @@ class Role(Schema):
 Found = tuple[Role, Source]
 
 
-def expand(names: Iterable[str], where: str, find: Callable[[str, str], Found]) -> dict[str, Found]:
+def expand(
+    names: Iterable[str], where: str, find: Callable[[str, str], Found], batch_system: str | None = None
+) -> dict[str, Found]:
     """The roles with all that they include, each once, the included before the including."""
     ordered: dict[str, Found] = {}
 
@@ -35,6 +38,8 @@ def expand(names: Iterable[str], where: str, find: Callable[[str, str], Found]) 
             role, source = find(name, where)
             for index, included in enumerate(role.roles):
                 visit(included, source.at("roles", index), (*trail, name))
+            for included in role.by_batch_system.get(batch_system or "", ()):
+                visit(included, source.at("by_batch_system", batch_system or ""), (*trail, name))
             ordered[name] = role, source
 
     for name in names:

@@ -139,3 +139,8 @@ Line = Annotated[
     matching(r"[^\x00-\x1f]*[^\x00-\x1f\\]", "one line"),
 ]
 HostName = Annotated[str, matching(r"[A-Za-z0-9][A-Za-z0-9.:-]{0,252}", "a host name or an address")]
+WallTime = Annotated[
+    str,
+    matching(r"\d{1,5}:[0-5]\d:[0-5]\d", 'a time such as "48:00:00"'),
+    AfterValidator(lambda text: text.lstrip("0").zfill(8) if text.lstrip("0")[:1] != ":" else f"00{text[-6:]}"),
+]

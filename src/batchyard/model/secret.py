@@ -1,10 +1,13 @@
 """Handles for values that recipes may place but never see."""
 
+import json
 import os
 import re
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Literal, cast, get_args
+from collections.abc import Callable, Mapping
+from dataclasses import KW_ONLY, dataclass
+from typing import Annotated, Literal, cast, get_args
+
+from pydantic import PlainValidator, WithJsonSchema
 
 from batchyard.model.errors import InputError, unknown
 
@@ -27,6 +30,7 @@ Form = Literal[
 # Random, so that no attribute or template can spell a handle by itself.
 _MARK = f"<secret-{os.urandom(8).hex()}:"
 _HANDLE = re.compile(_MARK.encode() + rb"([\w.-]+):([\w-]+)>")
+_SUPPLIED = re.compile(_MARK.encode() + rb"([0-9a-f]+)>")
 
 
 @dataclass(frozen=True)
@@ -52,10 +56,54 @@ class Secret:
 
 @dataclass(frozen=True)
 class Supplied:
-    """A file on the controller, as a `File`'s content. One with no checksum is treated as a secret."""
+    """What the controller has: a file, else a variable of its environment, else what a shell command prints.
 
-    path: str  # from the project's folder
+    As a `File`'s content it is taken byte for byte, and inside a text it is one line. It is treated as a secret, unless
+    it has a checksum, or is `public` or `certificates`.
+    """
+
+    path: str = ""  # from the project's folder
     sha256: str = ""
+    _: KW_ONLY
+    env: str = ""
+    command: str = ""
+    public: bool = False
+    certificates: bool = False  # PEM or DER, given as PEM
+
+    def __post_init__(self) -> None:
+        if sum(map(bool, (self.path, self.env, self.command))) != 1:
+            raise InputError("Supplied takes one of a path, env= and command=")
+
+    def __str__(self) -> str:
+        return f"{_MARK}{json.dumps(vars(self)).encode().hex()}>"
+
+    @property
+    def is_public(self) -> bool:
+        return bool(self.sha256 or self.public or self.certificates)
+
+
+def _supplied(source: object) -> Supplied:
+    """No message repeats the value, which may be the secret itself."""
+    if isinstance(source, Supplied):
+        return source
+    if isinstance(source, Mapping) and len(source) == 1:
+        ((key, text),) = source.items()
+        if key in ("file", "env", "command") and isinstance(text, str) and text.strip():
+            return Supplied(**{"path" if key == "file" else key: text.strip()})  # type: ignore[arg-type]
+    raise ValueError(
+        'a secret is not written here; say where it is: {"file": PATH}, {"env": NAME} or {"command": SHELL}'
+    )
+
+
+SecretSource = Annotated[Supplied, PlainValidator(_supplied), WithJsonSchema({"type": "secret"})]
+
+
+def supplied_in(content: bytes) -> bool:
+    return bool(_SUPPLIED.search(content))
+
+
+def supply(content: bytes, value_of: Callable[[Supplied], bytes]) -> bytes:
+    return _SUPPLIED.sub(lambda handle: value_of(Supplied(**json.loads(bytes.fromhex(handle[1].decode())))), content)
 
 
 def _secret(handle: re.Match[bytes]) -> Secret:

@@ -1,14 +1,14 @@
 """A site: where clusters can run. Each provider's own keys are in a subclass, under `sites/`."""
 
 from collections.abc import Mapping
-from ipaddress import IPv4Network
+from ipaddress import IPv4Address, IPv4Network
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import AfterValidator, Field, PrivateAttr, ValidationInfo, field_validator
 
 from batchyard.model.errors import InputError, unknown
-from batchyard.model.layout import Span, Subnet, usable
+from batchyard.model.layout import Networks, Span, Subnet, router, usable
 from batchyard.model.schema import Duration, HostName, Schema, Sha256, Source, matching
 from batchyard.model.system import SYSTEMS
 
@@ -104,6 +104,27 @@ class Site(Schema):
         """The addresses that nodes may get."""
         return self.addresses or usable(subnet)
 
+    def fellows(self, subnet: IPv4Network) -> tuple[str, ...]:
+        """Addresses, networks and ranges that hold all members, whichever those are."""
+        return (str(subnet),)
+
+    def operators(self, subnet: IPv4Network) -> tuple[IPv4Network, ...]:
+        """From where administrators reach the nodes."""
+        return (IPv4Network(router(subnet)),)
+
+    @property
+    def wiring(self) -> str:
+        """The VLAN, a slash and a digest of the rest, if its machines have more than a plain interface."""
+        return ""
+
+    @property
+    def has_gpus(self) -> bool:
+        """Whether a pool may ask for some."""
+        return True
+
+    def further_addresses(self, address: str, subnet: IPv4Network) -> dict[str, IPv4Address]:
+        return {}
+
     def resolver(self, subnet: IPv4Network) -> str | None:
         """Who answers for names outside the cluster, unless the attributes say."""
         return None
@@ -127,8 +148,13 @@ class RemoteSite(Site):
 
     gateway: Destination | None = None
     ssh_key: Path | None = None
+    ssh_from: Networks = ()
     timeout: Duration = Field(default="10s", gt=0)  # type: ignore[assignment]
 
     @property
     def key_file(self) -> Path | None:
         return self.path(self.ssh_key) if self.ssh_key else None
+
+    def operators(self, subnet: IPv4Network) -> tuple[IPv4Network, ...]:
+        """With no word from the site, whatever its router lets in."""
+        return self.ssh_from or tuple(IPv4Network("0.0.0.0/0").address_exclude(subnet))

@@ -1,13 +1,16 @@
 """What a recipe may know: its node, and the declared cluster around it."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from ipaddress import IPv4Network
 from typing import Any, NamedTuple
 
 from batchyard.model.blueprint import Profile
+from batchyard.model.checks import Port
 from batchyard.model.cluster import DATA_VOLUME, STATE_VOLUME, Pool
 from batchyard.model.errors import InputError, listed
+from batchyard.model.naming import HostNames
+from batchyard.model.site import Site
 from batchyard.model.wanted import Need
 
 DATA = f"/srv/{DATA_VOLUME}"
@@ -15,6 +18,7 @@ STATE = f"/srv/{STATE_VOLUME}"
 TUNNEL_PORT = 51820
 # An ordinary account with no login, for the jobs that prove a worker.
 PROOF_USER = "batchyard"
+PROOF_UID = 64900  # far from those of people
 # Containers cannot mount NFS. Each finds the head's folder of homes here instead.
 CONTAINER_HOMES = "/var/lib/batchyard/shared/home"
 
@@ -26,6 +30,7 @@ class Node:
     profile: Profile
     cpus: int  # of the machine that exists, else as declared
     memory: int
+    gpus: int = 0
 
     @property
     def pool(self) -> str:
@@ -58,9 +63,11 @@ class Topology:
     batch_system: str | None
     leaving: tuple[Peer, ...]  # no longer declared, but not yet destroyed: their jobs still need the servers
     most_nodes: int = 0  # that it may have at once
-    elastic: tuple[Profile, ...] = ()  # the pools that may grow, even from no node
+    profiles: tuple[Profile, ...] = ()  # of every pool, even one with no node
     endpoint: str | None = None  # where other sites reach the head
     tunnelled: frozenset[str] = frozenset()  # the sites with no route to the head's
+    sites: Mapping[str, Site] = field(default_factory=dict)
+    names: HostNames = field(default_factory=lambda: HostNames({}))
 
 
 class ClusterView:
@@ -77,6 +84,10 @@ class ClusterView:
         self.head = topology.head
         self.most_nodes = topology.most_nodes
         self.batch_system = topology.batch_system
+        self.sites = topology.sites
+        self.names = topology.names
+        self.profiles = topology.profiles
+        self.joins = topology.head.profile.joins
         self.needed: set[Need] = set()
 
     def wait_for(self, peer: Node, recipe: str | None = None) -> None:
@@ -90,8 +101,11 @@ class ClusterView:
             if (role is None or role in node.roles) and (recipe is None or recipe in node.profile.recipes)
         ]
 
+    def pools(self, *, recipe: str) -> list[Pool]:
+        return [profile.pool for profile in self.profiles if recipe in profile.recipes]
+
     def elastic_pools(self, *, recipe: str) -> list[Pool]:
-        return [profile.pool for profile in self._topology.elastic if recipe in profile.recipes]
+        return [pool for pool in self.pools(recipe=recipe) if pool.is_elastic]
 
     def admitted(self, *, recipe: str | None = None) -> list[Peer]:
         """For a server's list of members: those of `all`, and the machines that are still to be removed."""
@@ -121,20 +135,30 @@ class NodeView:
         self.os = node.profile.system
         self.cpus = node.cpus
         self.memory = node.memory
+        self.gpus = node.gpus
         self.disk = node.profile.pool.disk
         self.volumes = node.profile.volumes
         self.is_head = node.profile.is_head
         self.site = node.profile.site
         self.is_container = self.site.has_containers
         self.has_own_system = node.profile.vendor_image is not None  # not one that batchyard made
+        self.is_worker = node.profile.is_worker
+        self.ports: tuple[Port, ...] = ()  # for a recipe that gathers them
         self.personal = False
+
+    @property
+    def is_entrance(self) -> bool:
+        """Whether users log in here: on the login nodes or, with none, on the head of a scheduler of our own."""
+        cluster = self.cluster
+        return "login" in self.recipes or (self.is_head and not (cluster.joins or cluster.pools(recipe="login")))
 
     def require_same(self, server: Node, section: str, keys: Iterable[str]) -> None:
         """Refuse settings that differ from those of the server, which decides them."""
         for key in sorted(keys):
             if getattr(self.settings[section], key) != getattr(server.settings.get(section), key, None):
                 raise InputError(
-                    f"{section}.{key} is the server's setting, so it cannot differ from that of {server.name}"
+                    f"{section}.{key} is one setting for the whole cluster, so "
+                    f"it cannot differ from that of {server.name}"
                 )
 
     def volume(self, name: str) -> str:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from batchyard import folders
 from batchyard.images.bakery import Bakery, files_of
@@ -14,12 +14,15 @@ from batchyard.lifecycle.live import LiveCluster
 from batchyard.lifecycle.outcome import Verdict
 from batchyard.lifecycle.scratch import log_in, placed, scratch_cluster, scratch_machine
 from batchyard.lifecycle.sites import login_at
+from batchyard.model.checks import Reaches
 from batchyard.model.errors import BatchyardError, InputError
+from batchyard.model.layout import pool_of
 from batchyard.model.schema import GIB
 from batchyard.model.site import Site
 from batchyard.model.sites.cloud import CloudImage, CloudSite
-from batchyard.model.system import SYSTEMS
+from batchyard.onboarding.flows import Flow, flows
 from batchyard.onboarding.inside import Inside
+from batchyard.onboarding.services import Services
 from batchyard.progress import Progress
 from batchyard.project.files import Project
 from batchyard.providers.choose import provider_for
@@ -27,10 +30,16 @@ from batchyard.providers.lab.client import Lab
 from batchyard.providers.protocol import Image, Means, Provider, Shape, SiteUnreachableError
 from batchyard.providers.static.provider import Static
 from batchyard.ssh.keys import ensure_key_file, public_line
+from batchyard.ssh.link import Link
 from batchyard.tasks import each
 
 _CLUSTER = "site-check"
 _SHAPE = Shape("site-check-0", "", cpus=1, memory=GIB, disk=10 * GIB)  # no pool has a slot 0
+
+
+class SiteReport(NamedTuple):
+    checks: list[Verdict]
+    flows: list[Flow]
 
 
 class _Failed(Exception):
@@ -38,7 +47,10 @@ class _Failed(Exception):
 
 
 class _Check:
-    def __init__(self, site: Site, means: Means, keys: tuple[str, ...], live: LiveCluster | None) -> None:
+    def __init__(
+        self, site: Site, means: Means, keys: tuple[str, ...], live: LiveCluster | None, services: Services
+    ) -> None:
+        self._services = services
         self._site, self._means, self._keys, self._live = site, means, keys, live
         self.verdicts: list[Verdict] = []
 
@@ -88,7 +100,10 @@ class _Check:
                     return
             if self._is_well and isinstance(provider, Static):
                 for node, address in provider.offered().items():
-                    self._look_inside(Inside(provider.root_at(node, address), site, self._head()), f"{node}: ")
+                    self._look_inside(
+                        inside := Inside(provider.root_at(node, address), site, self._head()), f"{node}: "
+                    )
+                    self._try_the_ways(inside, f"{node}: ")
             elif all(verdict.ok for verdict in self.verdicts[1:]):
                 self._try("image", partial(self._origin, provider))
         if self._is_well and not site.borrows:
@@ -102,9 +117,26 @@ class _Check:
         for name, step in inside.steps().items():
             self._try(f"{prefix}{name}", step)
 
+    def _try_the_ways(self, inside: Inside, prefix: str = "") -> None:
+        for server in self._services.wanted.checks_of(Reaches):
+            if server.protocol == "tcp":
+                self._try(f"{prefix}the way to {server.host}:{server.ports}", partial(inside.way_to, server))
+
+    def _try_the_servers(self, link: Link, inside: Inside, *, own_system: bool) -> None:
+        services, bakery = self._services, Bakery(self._means.lab, self._means.progress)
+        if not any(services.wanted.checks_of(Reaches)):
+            return
+        self._means.progress.step(link.name, "trying the site's servers")
+        if not self._try("packages", partial(services.equip, link, bakery, own_system=own_system)):
+            self._try_the_ways(inside)
+            for name, step in services.steps(link).items():
+                self._try(name, step)
+
     def _image(self, provider: Provider[Any]) -> Image:
         origin = self._site.image_named(self._site.image, "")
-        order = Order(SYSTEMS[origin.os if origin else self._site.image], origin, label="the check")
+        wanted = self._services.wanted
+        tools = wanted.install_phase() if self._services.checks and self._site.bake and not origin else None
+        order = Order(wanted.system, origin, tools, label="the check")
         if isinstance(origin, CloudImage):
             return Image(origin.key, system=origin.os, origin=origin.id)
         size = _SHAPE.disk if provider.needs_disk else None
@@ -127,7 +159,7 @@ class _Check:
         with ExitStack() as stack, suppress(_Failed):
             with self._step("capacity", "there is room for a machine"):
                 provider, shape = self._hosts(stack)
-                placed(provider, shape)
+                self._services.subnet = placed(provider, shape)[0].subnet
             with self._step("boot", f"a machine of {self._site.image} was made"):
                 if (image := self._image(provider)).disk and not provider.holds(image):
                     stack.callback(lambda: provider.delete_images(provider.unused_images() & {image.key}))
@@ -136,7 +168,8 @@ class _Check:
             with self._step("login", f"as root at {machine.tags.address}{f', on {machine.host}' * bool(machine.host)}"):
                 own_system = self._site.image_named(self._site.image, "") is not None
                 link = stack.enter_context(closing(log_in(provider, machine, own_system=own_system)))
-            self._look_inside(Inside(link, self._site, self._head(), shape))
+            self._look_inside(inside := Inside(link, self._site, self._head(), shape))
+            self._try_the_servers(link, inside, own_system=own_system)
         return "nothing of the check is left"
 
     @contextmanager
@@ -155,10 +188,24 @@ class _Check:
         return f"\nIf it has booted, then nothing leads there from here: look at {', '.join(keys)} in the site file."
 
 
-def check_site(project: Project, name: str, progress: Progress, live: LiveCluster | None = None) -> list[Verdict]:
+def _flows(site: Site, live: LiveCluster | None, services: Services) -> list[Flow]:
+    """Those of the cluster's recipes, where the site answers and so tells its network."""
+    with suppress(BatchyardError):
+        if live:
+            slots = [pool.slots[0] for pool in live.blueprint.cluster.pools if pool.slots]
+            return flows(
+                site, {pool_of(n): live.sample(n) for n in slots if live.blueprint.slots[n].site.name == site.name}
+            )
+    with suppress(BatchyardError):
+        return flows(site, {"nodes": services.wanted})
+    return flows(site, {})
+
+
+def check_site(project: Project, name: str, progress: Progress, live: LiveCluster | None = None) -> SiteReport:
     """With the cluster that runs there, or is to reach there, it also tries the way to that one's head."""
     site, keys = project.site(name), project.admin_keys()
+    services = Services(project, site, live.blueprint.cluster if live else None)
     with closing(Lab()) as lab:
-        check = _Check(site, Means(lab, login_at(site, lab, keys), progress), keys, live)
+        check = _Check(site, Means(lab, login_at(site, lab, keys), progress), keys, live, services)
         check.run()
-    return check.verdicts
+    return SiteReport(check.verdicts, _flows(site, live, services))

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable
 
 from batchyard.lifecycle.outcome import NOT_TRIED
+from batchyard.model.checks import Reaches
 from batchyard.model.errors import BatchyardError
 from batchyard.model.schema import GIB, shown_size
 from batchyard.model.site import Site
@@ -33,6 +34,17 @@ class Inside:
         reply = self._link.run("LC_ALL=C " + line("timeout", 5, "bash", "-c", f": </dev/tcp/{address}/{port}"))
         cause = reply.err.decode(errors="replace").strip().rpartition(": ")[2] or "no answer in 5 s"
         return "" if not reply.status or cause == "Connection refused" else cause
+
+    def way_to(self, server: Reaches) -> str:
+        reply = self._link.run(
+            "LC_ALL=C " + line("timeout", 10, "bash", "-c", f": </dev/tcp/{server.host}/{server.ports}")
+        )
+        if reply.status:
+            cause = (
+                reply.err.decode(errors="replace").strip().partition("\n")[0].rpartition(": ")[2] or "no answer in 10 s"
+            )
+            raise BatchyardError(f"{cause}. It is for {server.purpose}; see the flows.")
+        return f"open, for {server.purpose}"
 
     def _names(self) -> str:
         name = self._link.script("cat /proc/sys/kernel/hostname", "say its name").strip()

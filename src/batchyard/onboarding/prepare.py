@@ -109,7 +109,8 @@ def prepare_site(project: Project, name: str, progress: Progress, *, dry: bool =
             with outcome.catching(reached.host.name):
                 own = {"operators": [reached.user] * (reached.user != "root"), "bridge": site.bridge}
                 settings = {"hypervisor": own | ({"certificates": False} if has_own else {})}
-                wanted = wanted_alone(project, site, "hypervisor", reached.host.name, reached.target.system, settings)
+                layers = [(settings, site.source), (site.attributes, site.source)]
+                wanted = wanted_alone(project, site, "hypervisor", reached.host.name, reached.target.system, layers)
                 ledger = Ledger(secrets={SECRET: seed}).read_by(Identity((reached.host.address,)))
                 _converge(reached, wanted, ledger, outcome, progress, dry)
 

@@ -2,15 +2,15 @@
 
 import shlex
 import traceback
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
+from functools import cached_property
 from pathlib import Path
 
 import jinja2
 
-from batchyard.model.blueprint import Profile
-from batchyard.model.checks import Check
+from batchyard.model.checks import Check, Listening, Port
 from batchyard.model.errors import InputError, unknown
 from batchyard.model.recipe import Recipe
 from batchyard.model.resources import (
@@ -26,7 +26,6 @@ from batchyard.model.resources import (
     Template,
 )
 from batchyard.model.schema import Source
-from batchyard.model.secret import Supplied
 from batchyard.model.system import System
 from batchyard.model.view import Node, NodeView, Topology
 from batchyard.model.wanted import Need, Wanted
@@ -41,13 +40,18 @@ class _Output:
     checks: list[Check]
     needs: set[Need]
 
+    @cached_property
+    def ports(self) -> list[Port]:
+        listening = [Port(check.port) for check in self.checks if isinstance(check, Listening) and not check.local]
+        return [*listening, *(check for check in self.checks if isinstance(check, Port))]
+
 
 class Renderer:
-    def __init__(self, folder: Path, topology: Topology) -> None:
+    def __init__(self, folder: Path, topology: Topology, supplies: Supplies) -> None:
         self._topology = topology
         self._own = folder / "templates"
-        self._per_pool: dict[tuple[Profile, int, int, str], _Output] = {}
-        self.supplies = Supplies(folder)
+        self._per_pool: dict[Hashable, _Output] = {}
+        self._supplies = supplies
         self._templates = jinja2.Environment(
             loader=jinja2.FileSystemLoader([self._own, shipped("templates")], encoding="utf-8-sig"),
             undefined=jinja2.StrictUndefined,
@@ -65,8 +69,11 @@ class Renderer:
         watches: dict[str, tuple[str, ...]] = {}
         checks: list[tuple[str, Check]] = []
         needs: dict[str, frozenset[Need]] = {}
-        for name, recipe in node.profile.recipes.items():
-            output = self._per_pool.get((node.profile, node.cpus, node.memory, name)) or self._run(recipe, node)
+        recipes = node.profile.recipes
+        outputs = {name: self._output(recipe, node) for name, recipe in recipes.items() if not recipe.gathers}
+        ports = tuple(dict.fromkeys(port for output in outputs.values() for port in output.ports))
+        for name, recipe in recipes.items():
+            output = outputs.get(name) or self._output(recipe, node, ports)
             for resource in output.resources:
                 first = holders.setdefault(resource.name if isinstance(resource, Entry) else resource.key, resource)
                 if first.fingerprint != resource.fingerprint:
@@ -100,8 +107,11 @@ class Renderer:
             if (near := get_close_matches(name, ours, n=1, cutoff=0.85))
         ]
 
-    def _run(self, recipe: Recipe, node: Node) -> _Output:
+    def _output(self, recipe: Recipe, node: Node, ports: tuple[Port, ...] = ()) -> _Output:
+        if known := self._per_pool.get(key := (node.profile, node.cpus, node.memory, node.gpus, recipe.name, ports)):
+            return known
         view = NodeView(node, self._topology)
+        view.ports = ports
         output = _Output([], {}, [], view.cluster.needed)
         try:
             if recipe.function.__module__.startswith("batchyard."):
@@ -112,7 +122,7 @@ class Renderer:
         except InputError as error:
             raise InputError(f"{node.profile.pool.source.at()}: {node.name}, recipe {recipe.name}: {error}") from None
         if not view.personal:
-            self._per_pool[node.profile, node.cpus, node.memory, recipe.name] = output
+            self._per_pool[key] = output
         return output
 
     def _collect(self, recipe: Recipe, node: Node, view: NodeView, output: _Output) -> None:
@@ -139,9 +149,9 @@ class Renderer:
     def _resolved(self, system: System, resource: Resource) -> Resource:
         match resource:
             case Template():
-                return File(resource.name, self._render(resource), **resource.options)
-            case File(content=Supplied() as supplied):
-                return replace(resource, content=self.supplies.content(supplied), private=not supplied.sha256)
+                return self._supplies.filled(File(resource.name, self._render(resource), **resource.options))
+            case File():
+                return self._supplies.filled(resource)
             case Build():
                 using = [self._resolved(system, tool) for tool in resource.using]
                 baked = tuple(tool if tool.phase in BAKED else replace(tool, phase="install") for tool in using)

@@ -5,13 +5,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from batchyard.model import attributes
+from batchyard.model import attributes, naming
 from batchyard.model.blueprint import Blueprint, Profile
 from batchyard.model.cluster import DATA_VOLUME, STATE_VOLUME, Cluster, Pool
 from batchyard.model.errors import InputError, listed, unknown
 from batchyard.model.recipe import Recipe
 from batchyard.model.role import expand
-from batchyard.model.schema import GIB, MIB, Source, shown_size
+from batchyard.model.schema import GIB, MIB, shown_size
 from batchyard.model.site import Site
 from batchyard.model.system import SYSTEMS
 from batchyard.model.view import TUNNEL_PORT
@@ -30,7 +30,10 @@ def resolve(cluster: Cluster) -> Blueprint:
         if pool.site and pool.site not in sites:
             sites[pool.site] = project.site(pool.site, pool.source)
     tunnels = any(other.tunnel for other in sites.values() if other is not site)
-    profiles = [_profile(pool, cluster, project, sites[pool.site or cluster.site], tunnels) for pool in cluster.pools]
+    system = _batch_system(cluster, project)
+    profiles = [
+        _profile(pool, cluster, project, sites[pool.site or cluster.site], tunnels, system) for pool in cluster.pools
+    ]
     slots = {name: profile for profile in profiles for name in profile.pool.slots}
     head, batch_system = _head(slots)
     slots[head] = replace(slots[head], is_head=True, volumes=HEAD_VOLUMES | dict(slots[head].volumes))
@@ -47,7 +50,40 @@ def resolve(cluster: Cluster) -> Blueprint:
             "keys/ holds no administrator's key, so nobody could log in to the nodes.\n"
             "Put an SSH public key there as keys/NAME.pub. The last one cannot be removed."
         )
-    return Blueprint(cluster, project.folder, site, sites, slots, head, batch_system, keys)
+    return Blueprint(
+        cluster, project.folder, site, sites, slots, head, batch_system, keys, _stencils(cluster, slots, head)
+    )
+
+
+def _batch_system(cluster: Cluster, project: Project) -> str | None:
+    """As far as the roles tell, before their attributes are read."""
+    roles = [role for pool in cluster.pools for role, _ in expand(pool.roles, pool.source.at(), project.role).values()]
+    recipes = [project.recipes[name] for role in roles for name in role.recipes if name in project.recipes]
+    return next(
+        filter(None, [*(each.batch_server for each in recipes), *(each.batch_worker for each in recipes)]), None
+    )
+
+
+def _stencils(cluster: Cluster, slots: Mapping[str, Profile], head: str) -> dict[str, str]:
+    usual = naming.JOINING if slots[head].joins else naming.USUAL
+    stencils: dict[str, str] = {}
+    for pool in (pool for pool in cluster.pools if pool.slots):
+        names = slots[pool.slots[0]].settings.get("names")
+        pattern, domain = getattr(names, "pattern", None) or usual, getattr(names, "domain", None)
+        stencils[pool.name] = stencil = naming.stencil(pattern, cluster.name, pool.name, domain)
+        if len(longest := naming.HostNames(stencils).host(pool.slots[-1])) > 63:
+            raise InputError(f"{pool.source.at()}: the host name {longest} is longer than 63 characters")
+        for other, its in stencils.items():
+            # The other's node names lead to its machines too.
+            for theirs in {its.partition("#")[0], f"{other}-"} if other != pool.name else ():
+                for own in {stencil.partition("#")[0], f"{pool.name}-"}:
+                    short, long = sorted([own, theirs], key=len)
+                    if re.fullmatch(rf"{short}\d*", long):
+                        raise InputError(
+                            f"{pool.source.at()}: the pools {other} and {pool.name} would share host names such as "
+                            f"{long}1; put {{pool}} into names.pattern, or give each pool its own"
+                        )
+    return stencils
 
 
 def _check_site(site: Site, home: Site, cluster: Cluster, profiles: list[Profile]) -> None:
@@ -64,6 +100,8 @@ def _check_site(site: Site, home: Site, cluster: Cluster, profiles: list[Profile
         raise InputError(
             f'{pool.source.at()}: "apart" needs hypervisors, and "{site.name}" is a site of {site.provider}'
         )
+    for pool in (profile.pool for profile in profiles if profile.pool.gpus and not site.has_gpus):
+        raise InputError(f'{pool.source.at()}: name the "flavours" that have GPUs in {site.source.at()}')
     if site is home:
         return
     if site.embedded != home.embedded:
@@ -87,7 +125,7 @@ def _check_site(site: Site, home: Site, cluster: Cluster, profiles: list[Profile
         )
 
 
-def _profile(pool: Pool, cluster: Cluster, project: Project, site: Site, tunnels: bool) -> Profile:
+def _profile(pool: Pool, cluster: Cluster, project: Project, site: Site, tunnels: bool, system: str | None) -> Profile:
     where = pool.source.at()
     for key, size, least in (("memory", pool.memory, LEAST_MEMORY), ("disk", pool.disk, LEAST_DISK)):
         if size < least:
@@ -95,7 +133,7 @@ def _profile(pool: Pool, cluster: Cluster, project: Project, site: Site, tunnels
 
     layers = [(site.attributes, site.source), (cluster.attributes, cluster.source), (pool.attributes, pool.source)]
     roles, recipes, deploys, settings = look_up_roles(
-        project, ["base", *["tunnel"] * tunnels, *pool.roles], where, layers
+        project, ["base", *["tunnel"] * tunnels, *pool.roles], where, layers, system
     )
     image, named_at = next(
         (name, place)
@@ -111,10 +149,10 @@ def _profile(pool: Pool, cluster: Cluster, project: Project, site: Site, tunnels
 
 
 def look_up_roles(
-    project: Project, names: Sequence[str], where: str, layers: Sequence[tuple[Mapping[str, Any], Source]]
+    project: Project, names: Sequence[str], where: str, layers: Sequence[attributes.Layer], system: str | None = None
 ) -> tuple[tuple[str, ...], dict[str, Recipe], tuple[str, ...], Mapping[str, Any]]:
     """With those that they include: the roles, their recipes and deploys, and the settings under these layers."""
-    roles = expand(names, where, project.role)
+    roles = expand(names, where, project.role, system)
     recipes = {}
     for role, source in roles.values():
         for index, name in enumerate(role.recipes):
@@ -130,7 +168,7 @@ def look_up_roles(
 
 
 def _head(slots: Mapping[str, Profile]) -> tuple[str, str | None]:
-    """The batch server and its batch system or, in a cluster with none, the first node."""
+    """The batch server and its batch system. With none, the first worker of an outside server, or the first node."""
     servers = [
         (node, recipe.batch_server)
         for node, profile in slots.items()
@@ -143,6 +181,8 @@ def _head(slots: Mapping[str, Profile]) -> tuple[str, str | None]:
             f"but this one has {len(servers)}: {listed(f'{node} ({system})' for node, system in servers)}"
         )
     head, system = servers[0] if servers else (next(node for node in slots if slots[node].pool.count[0]), None)
+    if joining := [node for node, profile in slots.items() if profile.joins]:
+        head, system = _first_joiner(slots, joining, [node for node, _ in servers])
     if not slots[head].pool.count[0]:
         raise InputError(f"{slots[head].pool.source.at()}: the batch server must always exist, so its count is 1")
     for profile in dict.fromkeys(slots.values()):
@@ -152,5 +192,20 @@ def _head(slots: Mapping[str, Profile]) -> tuple[str, str | None]:
                 raise InputError(
                     f"{profile.pool.source.at()}: pool {profile.pool.name} has {recipe.batch_worker} workers, "
                     f'but no server: give one node the role "{recipe.batch_worker}_{server}"'
+                    + f", or name an outside one in {recipe.batch_worker}.join"
+                    * (server == "server")
                 )
     return head, system
+
+
+def _first_joiner(slots: Mapping[str, Profile], joining: list[str], servers: list[str]) -> tuple[str, str | None]:
+    first = slots[joining[0]]
+    where = first.pool.source.at()
+    if servers:
+        raise InputError(f'{where}: these workers "join" an outside server, so {servers[0]} cannot be one too')
+    for profile in dict.fromkeys(slots.values()):
+        if profile.is_worker and profile.joins != first.joins:
+            raise InputError(f'{profile.pool.source.at()}: all workers join one server, so set "join" for the cluster')
+    if not (head := next((node for node in joining if slots[node].pool.count[0]), None)):
+        raise InputError(f"{where}: the first worker keeps the cluster's secrets and names, so its count starts at 1")
+    return head, next(recipe.batch_worker for recipe in first.recipes.values() if recipe.batch_worker)

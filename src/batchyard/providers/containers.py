@@ -12,7 +12,7 @@ from batchyard.model.errors import InputError
 from batchyard.model.sites.hypervisors import ContainerSite
 from batchyard.model.view import CONTAINER_HOMES
 from batchyard.progress import Progress
-from batchyard.providers.lab.client import LAB_MASKS, free_lab_subnet
+from batchyard.providers.lab.client import CONTAINER_MASKS, free_lab_subnet
 from batchyard.providers.lab.locks import LockFile
 from batchyard.providers.protocol import Image, Machine, MachineState, Means, Observation, Provider, Shape, foreign
 from batchyard.providers.seed import Seed
@@ -103,7 +103,7 @@ class Containers(Provider[ContainerSite]):
         folder = self._folder / "machines" / shape.node
         if folder.exists():
             self._remove(f"machines/{shape.node}")
-        seed = Seed(self._claimed, shape, admin_keys)
+        seed = Seed(self._claimed, shape, admin_keys, site=self.site)
         folder.mkdir(mode=0o700)
         (folder / "seed.tar").write_bytes(seed.archive())
         (folder / "layers").write_text(self._lab.unpack(image.layers) + "\n")
@@ -118,7 +118,7 @@ class Containers(Provider[ContainerSite]):
         if (data := f"volumes/{record.head}.{DATA_VOLUME}") in record.volumes:
             binds.append(f"{self._inside(data, 'home')}:{CONTAINER_HOMES}")
         machine = self._inside("machines", node)
-        self._lab.spawn(machine, f"{machine}/console.log", "container", machine, self._bridge, LAB_MASKS, *binds)
+        self._lab.spawn(machine, f"{machine}/console.log", "container", machine, self._bridge, CONTAINER_MASKS, *binds)
 
     def state(self, node: str) -> MachineState:
         if self._inside("machines", node) in self._lab.running():

@@ -19,11 +19,14 @@ class Room:
     disk: list[float]  # one number, in a list that hosts with the same storage share
     groups: set[str] = field(default_factory=set)
     closed: bool = False  # it takes only the nodes that name it
+    gpus: list[str] = field(default_factory=list)  # the PCI addresses of those that no domain has
 
     def lack(self, shape: Shape) -> str:
         """Why the machine does not fit. Empty if it does."""
         if shape.group in self.groups:
             return f'has a node of "{shape.group}", which must stay apart'
+        if shape.gpus > len(self.gpus):
+            return f"has {len(self.gpus)} GPUs left"
         if shape.memory > self.memory:
             return f"has {shown_size(max(int(self.memory), 0))} of memory left"
         if shape.cpus > max(self.cpus, 0):
@@ -35,6 +38,7 @@ class Room:
     def give(self, shape: Shape) -> None:
         self.cpus -= shape.cpus
         self.memory -= shape.memory
+        del self.gpus[: shape.gpus]
         self.disk[0] -= disk_of(shape)
         self.groups.update(filter(None, [shape.group]))
 
@@ -51,10 +55,10 @@ def place(
 ) -> dict[str, str]:
     """A host for each, taken out of the rooms. Those with the least choice go first, then the largest.
 
-    `spread` takes the host with the most free memory, and `pack` that with the least.
+    `spread` takes the host with the most free memory, and `pack` that with the least. Hosts with a free GPU are spared.
     """
     chosen, sign = {}, -1 if policy == "spread" else 1
-    for shape in sorted(shapes, key=lambda s: (s.node not in allowed, not s.group, -s.memory, -s.cpus)):
+    for shape in sorted(shapes, key=lambda s: (s.node not in allowed, -s.gpus, not s.group, -s.memory, -s.cpus)):
         choices = [
             room for room in rooms if (room.host in allowed[shape.node] if shape.node in allowed else not room.closed)
         ]
@@ -66,6 +70,6 @@ def place(
             raise NoRoomError(
                 f"there is no room for {shape.node} ({size}, {shown_size(disk_of(shape))} of disk): {lacks}"
             )
-        (room := min(fitting, key=lambda room: sign * room.memory)).give(shape)
+        (room := min(fitting, key=lambda room: (bool(room.gpus), sign * room.memory))).give(shape)
         chosen[shape.node] = room.host
     return chosen

@@ -78,6 +78,7 @@ class Shape:
     disk: int
     volumes: Mapping[str, int] = field(default_factory=dict)
     group: str = ""  # its nodes share no hypervisor
+    gpus: int = 0
 
 
 @dataclass(frozen=True)

@@ -4,11 +4,12 @@ import io
 import json
 import time
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from ipaddress import IPv4Address
 
 from batchyard.archive import archive
-from batchyard.model import layout
+from batchyard.model.wiring import Card, WiredSite
 from batchyard.providers.protocol import Image, Shape
 from batchyard.providers.stored import Record, Tags
 from batchyard.ssh.keys import KeyPair
@@ -20,11 +21,44 @@ class Seed:
     shape: Shape
     admin_keys: Sequence[str]
     router: str | None = None
+    site: WiredSite = field(default_factory=lambda: WiredSite(provider="any"))
     host_key: KeyPair = field(default_factory=KeyPair.generate)
 
     @property
-    def _interface(self) -> str:
-        return f"{self.shape.address}/{self.record.subnet.prefixlen}"
+    def cards(self) -> list[Card]:
+        return self.site.cards(self.shape.address, self.record.subnet)
+
+    @property
+    def _routes(self) -> dict[str, str]:
+        return ({"0.0.0.0/0": self.router} if self.router else {}) | self.site.ways(self.record.subnet)
+
+    def _for_ip(self) -> Iterator[str]:
+        """As `ip -batch` takes it."""
+        for number, card in enumerate(self.cards):
+            name = "host0" if self.site.has_containers else f"eth{number}"
+            yield f"link set {name} address {card.mac} addrgenmode none" + f" mtu {card.mtu}" * bool(card.mtu)
+            for leg in card.legs:
+                if leg.vlan:
+                    yield f"link add link {name} name {name}.{leg.vlan} mtu {leg.mtu or 1500} type vlan id {leg.vlan}"
+                yield f"address replace {leg.address} dev {name}" + f".{leg.vlan}" * bool(leg.vlan)
+            yield f"link set {name} up"
+            yield from (f"link set {name}.{leg.vlan} up" for leg in card.legs if leg.vlan)
+        yield from (f"route replace {network} via {via}" for network, via in self._routes.items())
+
+    def _for_cloud_init(self) -> dict[str, object]:
+        ethernets: dict[str, dict[str, object]] = {}
+        vlans: dict[str, dict[str, object]] = {}
+        for number, card in enumerate(self.cards):
+            name = f"eth{number}"
+            own = ethernets[name] = {"match": {"macaddress": card.mac}, "set-name": name}
+            own |= {"mtu": card.mtu} if card.mtu else {}
+            for leg in card.legs:
+                tagged = {"id": leg.vlan, "link": name, "mtu": leg.mtu or 1500}
+                holder = vlans.setdefault(f"{name}.{leg.vlan}", dict(tagged)) if leg.vlan else own
+                holder["addresses"] = [str(leg.address)]
+                ways = [(to, via) for to, via in self._routes.items() if IPv4Address(via) in leg.address.network]
+                holder |= {"routes": [{"to": to, "via": via} for to, via in ways]} if ways else {}
+        return {"version": 2, "ethernets": ethernets} | ({"vlans": vlans} if vlans else {})
 
     def tags(self, image: Image) -> Tags:
         return Tags(
@@ -37,6 +71,8 @@ class Seed:
             cpus=self.shape.cpus,
             memory=self.shape.memory,
             disk=self.shape.disk,
+            gpus=self.shape.gpus,
+            wiring=self.site.wiring,
             volumes=tuple(self.shape.volumes),
             system=image.system,
             made=time.time(),
@@ -45,11 +81,10 @@ class Seed:
 
     def archive(self) -> bytes:
         """For a baked image, which unpacks it at its first boot. The host key is last: it marks the job as done."""
-        network = f"{layout.mac_address(self.shape.address)} {self._interface} {self.router or ''}\n"
         members = [
             ("etc/hostname", f"{self.shape.node}\n", 0o644),
             ("etc/hosts", f"127.0.0.1 localhost\n{self.shape.address} {self.shape.node}\n", 0o644),
-            ("etc/batchyard/network", network, 0o644),
+            ("etc/batchyard/network", "".join(f"{row}\n" for row in self._for_ip()), 0o644),
             ("etc/ssh/authorized_keys/root", "".join(f"{key}\n" for key in self.admin_keys), 0o644),
             ("etc/ssh/ssh_host_ed25519_key.pub", f"{self.host_key.public}\n", 0o644),
             ("etc/ssh/ssh_host_ed25519_key", self.host_key.private, 0o600),
@@ -80,17 +115,10 @@ class Seed:
         """For a vendor's image: an ISO for cloud-init's NoCloud source."""
         import pycdlib
 
-        interface: dict[str, object] = {
-            "match": {"macaddress": layout.mac_address(self.shape.address)},
-            "set-name": "eth0",
-            "addresses": [self._interface],
-        }
-        if self.router:
-            interface["routes"] = [{"to": "0.0.0.0/0", "via": self.router}]
         members = {
             "meta-data": json.dumps({"instance-id": str(uuid.uuid4()), "local-hostname": self.shape.node}),
             "user-data": self.user_data(),
-            "network-config": json.dumps({"version": 2, "ethernets": {"eth0": interface}}),
+            "network-config": json.dumps(self._for_cloud_init()),
         }
         iso = pycdlib.PyCdlib()
         iso.new(vol_ident="cidata", rock_ridge="1.09")

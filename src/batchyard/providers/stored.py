@@ -85,6 +85,8 @@ class Tags(Stored):
     cpus: int
     memory: int
     disk: int
+    gpus: int = 0
+    wiring: str = ""  # see `Site.wiring`
     volumes: tuple[str, ...] = ()
     system: str = ""
     made: float = 0
@@ -115,6 +117,7 @@ class Record(Stored):
     leaving: tuple[str, ...] = ()  # that an elastic pool has given up, until they are destroyed
     drained: dict[str, str] = {}  # by an administrator, with the reason
     images: dict[str, PoolImages] = {}
+    stencils: dict[str, str] = {}  # of each pool's host names, also of pools that are gone
     revision: Revision | None = None
     away: dict[str, str] = {}  # the site of each node that is not at the head's
     subnets: dict[str, IPv4Network] = {}  # of those sites

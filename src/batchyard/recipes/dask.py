@@ -10,9 +10,10 @@ from batchyard.model.recipe import Attributes, Yields, recipe
 from batchyard.model.resources import Build, File, Package, Resource, Service, Template, User
 from batchyard.model.schema import MIB
 from batchyard.model.secret import Secret
-from batchyard.model.view import NodeView
+from batchyard.model.view import PROOF_UID, NodeView
 from batchyard.recipes import root
 from batchyard.recipes.builds import Version, environment
+from batchyard.recipes.firewall import HIGH_PORTS
 from batchyard.recipes.users import UserName
 
 PORT = 8786
@@ -31,7 +32,7 @@ class Settings(Attributes):
 
 
 def _key(user: str) -> File:
-    return File(f"/etc/dask/keys/{user}.pem", Secret("dask", "tls"), owner=user, group=user, mode=0o400)
+    return File(f"/etc/dask/keys/{user}.pem", Secret("dask", "tls"), owner=user, mode=0o400)
 
 
 def _software(node: NodeView, settings: Settings) -> list[Resource]:
@@ -58,7 +59,7 @@ def _daemon(node: NodeView, settings: Settings, part: str, *options: object) -> 
     config = Template("/etc/dask/daemons/batchyard.yaml", "dask/daemons.yaml.j2", key=_key(ACCOUNT).name)
     command = " ".join(map(str, [part, "--no-dashboard", *options]))
     unit = Template(f"/etc/systemd/system/dask-{part}.service", "dask/dask.service.j2", part=part, command=command)
-    yield from (*software, User(ACCOUNT, shell="/usr/sbin/nologin"), _key(ACCOUNT), config, unit)
+    yield from (*software, User(ACCOUNT, uid=PROOF_UID + 1, shell="/usr/sbin/nologin"), _key(ACCOUNT), config, unit)
     yield Service(f"dask-{part}", restart_on=[*software, _key(ACCOUNT), config, unit])
 
 
@@ -76,6 +77,7 @@ def worker(node: NodeView, settings: Settings) -> Yields:
     # ROOT needs processes, not threads.
     size = ("--nworkers", node.cpus, "--nthreads", 1, "--memory-limit", f"{node.memory // node.cpus // MIB}MiB")
     listen = ("--protocol", "tls", "--host", node.address, "--dashboard-address", "127.0.0.1:0")
+    yield from HIGH_PORTS
     yield from _daemon(node, settings, "worker", "--name", f"{node.name}.", *listen, *size)
 
 

@@ -2,11 +2,11 @@
 
 from pydantic import Field
 
-from batchyard.model.checks import Listening, Page, Roster, Succeeds
+from batchyard.model.checks import Listening, Page, Port, Roster, Succeeds
 from batchyard.model.recipe import Attributes, Yields, recipe
 from batchyard.model.resources import Command, Directory, File, Link, Package, Service, Template
 from batchyard.model.view import DATA, NodeView
-from batchyard.recipes.selinux import selinux_allows
+from batchyard.recipes.selinux import labelled, selinux_allows
 from batchyard.recipes.volumes import needs_volume
 
 GMETAD_PORT = 8652
@@ -45,11 +45,11 @@ def agent(node: NodeView, settings: Settings) -> Yields:
         modules=node.os.pick(debian="/usr/lib/x86_64-linux-gnu/ganglia", el="/usr/lib64/ganglia"),
         port=collector.settings["ganglia"].port,
     )
-    yield Package(node.os.pick(debian12="ganglia-monitor", el="ganglia-gmond"))
+    yield Package(node.os.pick(debian12="ganglia-monitor", ubuntu="ganglia-monitor", el="ganglia-gmond"))
     yield config
     yield Service(debian="ganglia-monitor", el="gmond", restart_on=[config])
     if collector.name == node.name:
-        yield Listening(settings.port)
+        yield from (Listening(settings.port, local=True), Port(settings.port, "udp"))
 
 
 @recipe("ganglia.collector", Settings)
@@ -62,11 +62,11 @@ def collector(node: NodeView, settings: Settings) -> Yields:
         port=settings.port,
         history=history.name,
     )
-    yield from (Package(node.os.pick(debian12="gmetad", el="ganglia-gmetad")), history, config)
+    yield from (Package(node.os.pick(debian12="gmetad", ubuntu="gmetad", el="ganglia-gmetad")), history, config)
     if node.is_head:
         yield needs_volume("gmetad")
     yield Service("gmetad", restart_on=[config])
-    yield Listening(GMETAD_PORT)
+    yield Listening(GMETAD_PORT, local=True)
     agents = tuple(peer.name for peer in node.cluster.all(recipe="ganglia.agent"))
     admitted = "".join(f"{peer.name}\n" for peer in node.cluster.admitted(recipe="ganglia.agent"))
     yield (members := File("/etc/ganglia/members", admitted, phase="join"))
@@ -80,7 +80,7 @@ def collector(node: NodeView, settings: Settings) -> Yields:
 @recipe("ganglia.web", Settings)
 def web(node: NodeView, settings: Settings) -> Yields:
     yield from node.os.pick(debian=_web_on_debian, el=_web_on_el)(node, settings)
-    yield Listening(settings.web_port)
+    yield Listening(settings.web_port, local=True)
     page = Page("Ganglia", settings.web_port, f"/ganglia/?c={node.cluster.name}")
     yield page
     yield Succeeds("Ganglia's page is whole", _WHOLE.format(page=page))
@@ -93,9 +93,7 @@ def _web_on_el(node: NodeView, settings: Settings) -> Yields:
     yield from (Package("ganglia-web"), Package("httpd"), Package("php-fpm"), config)
     yield Template("/etc/ganglia/conf.php", "ganglia/conf.php.j2", history=_history(node))
     yield from selinux_allows("httpd_can_network_connect")
-    label = f"! selinuxenabled || chcon -R -t httpd_sys_content_t {_history(node)}"
-    labelled = f"! selinuxenabled || ls -dZ {_history(node)} | grep -q httpd_sys_content_t"
-    yield Command("let the page read Ganglia's history", run=label, unless=labelled)
+    yield from labelled(node, _history(node), "httpd_sys_content_t")
     yield from (Service("php-fpm"), Service("httpd", restart_on=[config]))
 
 

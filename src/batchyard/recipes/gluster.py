@@ -2,14 +2,15 @@
 
 from pydantic import Field
 
-from batchyard.model.checks import Listening, Succeeds
+from batchyard.model.checks import Listening, Port, Succeeds
 from batchyard.model.cluster import VolumeName
 from batchyard.model.errors import InputError
 from batchyard.model.recipe import Yields, recipe
 from batchyard.model.resources import Command, Directory, Package, Service, Template
 from batchyard.model.view import Node, NodeView
-from batchyard.recipes.fence import fence
+from batchyard.recipes.firewall import behind_firewall
 from batchyard.recipes.mounts import Guarded, MountPoint, guarded
+from batchyard.recipes.selinux import labelled
 
 _ASSEMBLE = "/usr/local/sbin/batchyard-gluster"
 # A client that has lost its daemon must be mounted anew. With no replicas, each brick that is away hides files.
@@ -42,9 +43,13 @@ def server(node: NodeView, settings: Settings) -> Yields:
         yield Package("centos-release-gluster11", phase="sources")
     unit = Template("/etc/systemd/system/glusterd.service.d/batchyard.conf", "gluster/glusterd.conf.j2", volume=volume)
     config = Template("/etc/glusterfs/glusterd.vol", "gluster/glusterd.vol.j2")
+    if node.os.distribution == "ubuntu":
+        yield Package("glusterfs-cli")
     yield from (Package("glusterfs-server"), unit, config, Directory(f"{volume}/state"))
     yield Directory(f"{volume}/brick", mode=0o1777, once=True)
-    yield from fence(node, "gluster", "24007, 49152-49251", ["glusterd"])
+    yield from (Port(24007, exact=True), Port("49152-49251", exact=True), *behind_firewall("glusterd"))
+    yield from labelled(node, f"{volume}/brick", "glusterd_brick_t")
+    yield from labelled(node, f"{volume}/state", "glusterd_var_lib_t")
     yield Service("glusterd", restart_on=[unit, config])
     yield Listening(24007)
     yield Template(_ASSEMBLE, "gluster/assemble.sh.j2", mode=0o755, phase="install")

@@ -10,8 +10,8 @@ from batchyard.model.recipe import Attributes, Yields, recipe
 from batchyard.model.resources import ACCOUNT, Command, Directory, File, Package, Service, Template
 from batchyard.model.schema import matching
 from batchyard.model.secret import Form, Secret
-from batchyard.model.sites.hypervisors import Interface
 from batchyard.model.view import NodeView
+from batchyard.model.wiring import Interface
 
 PKI = "/etc/pki/qemu"
 SEED = f"{PKI}/batchyard-seed"

@@ -1,10 +1,13 @@
 """The Lustre client, from Whamcloud's packages for Enterprise Linux."""
 
+import re
 from typing import Annotated, Literal
 
 from pydantic import Field
 
+from batchyard.model.checks import ANYBODY, Port, Reaches
 from batchyard.model.errors import InputError
+from batchyard.model.layout import Networks
 from batchyard.model.recipe import Attributes, Yields, recipe
 from batchyard.model.resources import Command, Package, Template
 from batchyard.model.schema import Url, matching
@@ -40,6 +43,7 @@ class Settings(Attributes):
     networks: tuple[
         Annotated[str, matching(rf"{_NETWORK}(\([\w.-]+(,[\w.-]+)*\))?", 'a network such as "tcp0(eth0)"')], ...
     ] = Field(default=(), description="LNet networks. With none, `tcp0` on the first interface.")
+    servers: Networks = Field(default=ANYBODY, description="Networks from which servers may call LNet's port.")
     module: Literal["kmod", "dkms"] = Field(default="dkms", description="A prebuilt module, or one built on the node.")
     version: Annotated[str, matching(r"\d+\.\d+\.\d+", "a version such as 2.15.7")] = Field(
         default="2.15.7", description="Whamcloud must have built it for the node's minor release."
@@ -56,7 +60,9 @@ def client(node: NodeView, settings: Settings) -> Yields:
         raise InputError(f"Lustre's client is not packaged for {node.os.name}; give the pool an el-9 image")
     yield from _software(node, settings)
     lnet = Template("/etc/modprobe.d/lustre.conf", "mounts/lnet.conf.j2", networks=settings.networks)
-    yield lnet
+    yield from (lnet, Port(988, guests=settings.servers, purpose="Lustre's servers, which call back"))
+    hosts = (host for mount in settings.mounts.values() for host in re.findall(r"([\w.-]+)@tcp", mount.source))
+    yield from (Reaches(host, 988, "Lustre's MGS; its other servers too") for host in dict.fromkeys(hosts))
     for where, mount in settings.mounts.items():
         yield from guarded(
             where,

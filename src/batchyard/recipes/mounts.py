@@ -29,14 +29,17 @@ def guarded(
     kind: str = "",
     options: tuple[str, ...] = (),
     release: str = "",
+    covers: bool = False,
     restart_on: tuple[Resource, ...] = (),
 ) -> Yields:
     """`check` and `release` are shell: one must succeed while all is well, the other runs after the unmount.
 
-    With no `source`, something else mounts it, and it is only watched.
+    With no `source`, something else mounts it, and it is only watched. With `covers`, the folder may hold files, and
+    is left as it is.
     """
     name = where[1:].replace("/", "-")
     values = {"where": where, "source": source, "kind": kind, "options": ",".join(options), "release": release}
+    values |= {"covers": "yes"} if covers else {}
     mount = Template(f"/etc/batchyard/mounts/{name}.mount", "mounts/values.j2", values=values)
     # Apart, since the guard takes these up without a new mount.
     values = {"check": check, "required": "yes" if guard.required else "", "patience": str(guard.patience)}

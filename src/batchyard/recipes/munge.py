@@ -1,15 +1,33 @@
-"""MUNGE, with a key of the cluster's own."""
+"""MUNGE, with a key of the cluster's own, or with that of a site."""
+
+from pydantic import Field
 
 from batchyard.model.checks import Succeeds
 from batchyard.model.recipe import Attributes, Yields, recipe
 from batchyard.model.resources import File, Package, Service
-from batchyard.model.secret import Secret
+from batchyard.model.secret import Secret, SecretSource
 from batchyard.model.view import NodeView
 
+_LONG_ENOUGH = '[ "$(wc -c <"$1")" -ge 32 ] || { echo "a munge key has at least 32 bytes"; false; }'
 
-@recipe("munge")
-def munge(node: NodeView, settings: Attributes) -> Yields:
-    key = File("/etc/munge/munge.key", Secret("munge"), owner="munge", group="munge", mode=0o400)
+
+class Settings(Attributes):
+    key: SecretSource | None = Field(default=None, description="Byte for byte. With none, the cluster makes its own.")
+
+
+@recipe("munge", Settings)
+def munge(node: NodeView, settings: Settings) -> Yields:
+    if "munge" in node.cluster.head.profile.recipes:
+        node.require_same(node.cluster.head, "munge", ["key"])
+    supplied = settings.key or (node.cluster.joins and node.cluster.joins.key)
+    key = File(
+        "/etc/munge/munge.key",
+        supplied or Secret("munge"),
+        owner="munge",
+        group="munge",
+        mode=0o400,
+        validate=_LONG_ENOUGH if supplied else "",
+    )
     yield Package("munge")
     yield key
     yield Service("munge", restart_on=[key])

@@ -4,13 +4,13 @@ from typing import Annotated
 
 from pydantic import Field
 
-from batchyard.model.checks import Listening, Succeeds
+from batchyard.model.checks import Listening, Port, Succeeds
 from batchyard.model.errors import InputError
 from batchyard.model.recipe import Attributes, Yields, recipe
 from batchyard.model.resources import Package, Service, Template
 from batchyard.model.schema import MIB, Size, matching, shown_size
 from batchyard.model.view import NodeView
-from batchyard.recipes.fence import fence
+from batchyard.recipes.firewall import behind_firewall
 
 PORT = 3128
 _REFUSES = (
@@ -51,7 +51,7 @@ def squid(node: NodeView, settings: Settings) -> Yields:
         megabytes=settings.size // MIB,
     )
     yield from (Package("squid"), config)
-    yield from fence(node, "squid", str(PORT), ["squid"])
+    yield from (Port(PORT, exact=True), *behind_firewall("squid"))
     yield Service("squid", restart_on=[config])
     yield Listening(PORT)
     yield Succeeds("Squid refuses other destinations", _REFUSES)

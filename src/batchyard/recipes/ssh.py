@@ -2,7 +2,7 @@
 
 from batchyard.model.checks import Listening, Succeeds
 from batchyard.model.recipe import Attributes, Yields, recipe
-from batchyard.model.resources import Command, File, Package, Service, Template
+from batchyard.model.resources import Command, File, Package, Resource, Service, Template
 from batchyard.model.secret import Secret
 from batchyard.model.view import PROOF_USER, NodeView
 
@@ -11,6 +11,15 @@ _VALID = 'mkdir -p /run/sshd && /usr/sbin/sshd -t -f "$1"'
 
 def authorized_keys(user: str, keys: tuple[str, ...]) -> File:
     return File(f"/etc/ssh/authorized_keys/{user}", "".join(f"{key}\n" for key in keys))
+
+
+def sshd_settings(name: str, source: str, **values: object) -> Template:
+    return Template(f"/etc/ssh/batchyard.d/{name}.conf", source, validate=_VALID, **values)
+
+
+def reload_sshd(node: NodeView, purpose: str, *changed: Resource) -> Command:
+    run = f"systemctl reload {node.os.pick(debian='ssh', el='sshd')}"
+    return Command(f"reload sshd for {purpose}", run=run, undo=run, on_change=changed)
 
 
 @recipe("ssh")
@@ -33,7 +42,7 @@ def between_nodes(node: NodeView, settings: Attributes) -> Yields:
     if node.os.family == "el":
         yield Package("openssh-keysign")
     certificate = File("/etc/ssh/ssh_host_ed25519_key-cert.pub", f"{Secret('ssh', 'ssh-certificate')}\n")
-    config = Template("/etc/ssh/batchyard.d/between-nodes.conf", "ssh/between-nodes.sshd.j2", validate=_VALID)
+    config = sshd_settings("between-nodes", "ssh/between-nodes.sshd.j2")
     yield from (certificate, config, Template("/etc/ssh/ssh_config.d/batchyard.conf", "ssh/between-nodes.ssh.j2"))
     yield File("/etc/ssh/ssh_known_hosts2", f"@cert-authority * {Secret('ssh', 'ssh-authority')}\n")
     # shosts.equiv takes no wildcard but a netgroup. Any name will do, as the certificate must prove it.
@@ -43,8 +52,15 @@ def between_nodes(node: NodeView, settings: Attributes) -> Yields:
         run="sed -i --follow-symlinks '/^netgroup:/{/files/!s/:/: files/}' /etc/nsswitch.conf",
         unless="getent netgroup members",
     )
-    unit = node.os.pick(debian="ssh", el="sshd")
-    yield Command("reload sshd", run=f"systemctl reload {unit}", on_change=[certificate, config])
+    yield reload_sshd(node, "logins between nodes", certificate, config)
+    if node.cluster.joins:  # its head is a worker like any other
+        return
     # The account has no shell, so a login that is let in ends with status 1; ssh's own failures are 255.
     login = f"runuser -u {PROOF_USER} -- ssh -o BatchMode=yes {node.cluster.head.name} true; [ $? = 1 ]"
     yield Succeeds("users log in to the head without a password", login)
+
+
+@recipe("login")
+def login(node: NodeView, settings: Attributes) -> Yields:
+    """It only marks the node. The firewall opens SSH there, and closes it on the head."""
+    return ()

@@ -2,6 +2,7 @@
 
 from pydantic import Field
 
+from batchyard.model.checks import Port, Reaches
 from batchyard.model.recipe import Attributes, Yields, recipe
 from batchyard.model.resources import Package, Service, Template
 from batchyard.model.schema import HostName
@@ -26,4 +27,7 @@ def time(node: NodeView, settings: Settings) -> Yields:
         serves=list(node.cluster.subnets.values()) if node.is_head else [],
     )
     yield config
+    if node.is_head:
+        yield Port(123, "udp")
+        yield from (Reaches(server, 123, "NTP", "udp") for server in settings.servers)
     yield Service(debian="chrony", el="chronyd", restart_on=[config])

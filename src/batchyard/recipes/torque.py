@@ -1,48 +1,48 @@
 """Torque, with its own scheduler. The server's settings and its list of workers are kept through qmgr."""
 
+from ipaddress import IPv4Network
 from typing import Annotated, Self
 
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from batchyard.model.checks import Listening, Succeeds
+from batchyard.model.checks import Listening, Port, Reaches, Succeeds
 from batchyard.model.errors import unknown
-from batchyard.model.recipe import Attributes, Yields, recipe
+from batchyard.model.naming import mark_of
+from batchyard.model.recipe import Yields, recipe
 from batchyard.model.resources import Build, Command, Directory, File, Package, Service, Template
-from batchyard.model.schema import MIB, Line, Size, matching
+from batchyard.model.schema import MIB, HostName, Line, Size, matching
 from batchyard.model.view import PROOF_USER, STATE, NodeView
-from batchyard.recipes.fence import fence
+from batchyard.recipes import home, jobs
+from batchyard.recipes.firewall import HIGH_PORTS, behind_firewall
 from batchyard.recipes.torque_software import Software, software
 from batchyard.recipes.users import UserName
 
 SERVER_PORT, MOM_PORT, SCHEDULER_PORT = 15001, 15002, 15004
 _ETC, _RUN, _QMGR = "/etc/batchyard/torque", "/usr/local/sbin/batchyard-torque", "/usr/local/sbin/batchyard-qmgr"
 
+_OF_THE_SERVER = {"queues", "default_queue", "keep_completed", "config"}
+
 Word = Annotated[str, matching(r"[A-Za-z][\w-]{0,14}", "a name of up to 15 letters, digits, - and _")]
-Time = Annotated[
+Attribute = Annotated[str, matching(r"[A-Za-z][\w.]*", "the name of an attribute in qmgr")]
+Value = Annotated[
     str,
-    matching(r"\d{1,5}:[0-5]\d:[0-5]\d", 'a time such as "48:00:00"'),
-    AfterValidator(lambda text: text.lstrip("0").zfill(8)),
+    BeforeValidator(lambda value: str(value) if isinstance(value, int | float) else value),
+    matching(r"[\w.:@*/=+-]+", "one word, spelt as qmgr prints it"),
+    AfterValidator(lambda text: text.title() if text in ("true", "false") else text),
+]
+Values = Annotated[
+    tuple[Value, ...], BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value])
 ]
 
 
-class Queue(Attributes):
-    max_walltime: Time | None = Field(
-        default=None, description="As `48:00:00`. Longer jobs are refused, and overrunning ones ended."
-    )
-    default_walltime: Time | None = Field(default=None, description="For a job that names none. With none, the most.")
+class Queue(jobs.Queue):
     max_memory: Size | None = Field(default=None, description="The most that a job may ask for.")
     max_nodes: int | None = Field(default=None, ge=1, description="The most that a job may ask for.")
     max_running: int | None = Field(default=None, ge=1, description="Jobs that run at once.")
     max_running_per_user: int | None = Field(default=None, ge=1, description="The same, for each user.")
     priority: int | None = Field(default=None, ge=-1024, le=1022, description="Higher queues are served first.")
     users: tuple[UserName, ...] = Field(default=(), description="Who may submit. With none, everybody.")
-
-    @model_validator(mode="after")
-    def _default_fits(self) -> Self:
-        default, most = self.default_walltime, self.max_walltime
-        if default and most and (len(default), default) > (len(most), most):
-            raise ValueError(f"default_walltime {default} is longer than max_walltime {most}")
-        return self
+    config: dict[Attribute, Values] = Field(default_factory=dict, description="More of its attributes in qmgr.")
 
     @property
     def in_qmgr(self) -> dict[str, object]:
@@ -60,14 +60,22 @@ class Queue(Attributes):
         return {key: value for key, value in values.items() if value is not None}
 
 
+class Join(jobs.Join):
+    name: HostName = Field(description="The server's own name, which its `server_name` file holds.")
+
+
 class Settings(Software):
     queues: dict[Word, Queue] = Field(default={"batch": {}}, min_length=1, description="By name.")  # type: ignore[dict-item]
     default_queue: Word | None = Field(default=None, description="With none, the first.")
     properties: tuple[Word, ...] = Field(default=(), description="A worker's properties, beside its pool's name.")
     keep_completed: int = Field(default=3600, ge=1, description="Seconds for which `qstat` shows a job that has ended.")
     mom: dict[Annotated[str, matching(r"[a-z_]+", "a pbs_mom parameter, without $")], Line] = Field(
-        default_factory=dict, description="More parameters for pbs_mom, such as `tmpdir: /scratch`."
+        default_factory=dict, description="More parameters for pbs_mom, such as `max_load: 8`."
     )
+    config: dict[Attribute, Values] = Field(
+        default_factory=dict, description="More of the server's attributes. They win."
+    )
+    join: Join | None = Field(default=None, description="An outside server that the workers serve.")
 
     @model_validator(mode="after")
     def _known_default(self) -> Self:
@@ -75,18 +83,55 @@ class Settings(Software):
             raise ValueError(unknown("queue", self.default_queue, self.queues))
         if PROOF_USER in self.queues:
             raise ValueError(f'the queue "{PROOF_USER}" is for the jobs that prove a worker')
+        for key in filter(self.config.__contains__, ("operators", "submit_hosts", "authorized_users")):
+            raise ValueError(f'batchyard keeps {key} in step with the members, so "config" cannot set it')
+        if self.join and (theirs := sorted(self.model_fields_set & _OF_THE_SERVER)):
+            raise ValueError(f'"{theirs[0]}" is the server\'s setting, and that of "join" is somebody else\'s')
         return self
 
+    @property
+    def trial_options(self) -> tuple[str, ...]:
+        return () if self.join else ("-q", PROOF_USER)
 
-def _unit(daemon: str) -> Template:
-    return Template(f"/etc/systemd/system/{daemon}.service", f"torque/{daemon}.service.j2", phase="install")
+    def queues_of(self, pool: str) -> frozenset[str] | None:
+        return frozenset(self.join.queues if self.join else ()) or None
+
+
+def _unit(daemon: str, **values: object) -> Template:
+    return Template(f"/etc/systemd/system/{daemon}.service", f"torque/{daemon}.service.j2", phase="install", **values)
+
+
+def _server_name(node: NodeView, settings: Settings) -> str:
+    if join := node.cluster.joins:
+        return str(join.name)
+    server = node.cluster.one(recipe="torque.server")
+    node.require_same(server, "torque", settings.model_fields_set & _OF_THE_SERVER)
+    return node.cluster.names.full(server.name)
+
+
+def _through_qmgr(file: Template, what: str) -> Yields:
+    run, unless = f"{_QMGR} apply {what}", f"{_QMGR} check {what}"
+    yield from (Directory(f"{STATE}/torque"), Template(_QMGR, "torque/qmgr.sh.j2", mode=0o755, phase="install"), file)
+    yield Command(f"give Torque its {what}", run=run, unless=unless, on_change=[file], phase=file.phase)
+
+
+def _members(node: NodeView) -> Yields:
+    members = Template(
+        f"{_ETC}/members",
+        "torque/members.j2",
+        workers=node.cluster.all(recipe="torque.worker"),
+        clients=node.cluster.admitted(recipe="torque.client"),
+        names=node.cluster.names,
+        mark=mark_of(node.cluster.name) if node.cluster.joins else "",
+        phase="join",
+    )
+    return _through_qmgr(members, "members")
 
 
 @recipe("torque.client", Settings)
 def client(node: NodeView, settings: Settings) -> Yields:
-    server = node.cluster.one(recipe="torque.server")
-    node.require_same(server, "torque", settings.model_fields_set & {"queues", "default_queue", "keep_completed"})
-    name, unit = File(f"{_ETC}/server_name", f"{server.name}\n"), _unit("trqauthd")
+    name, unit = File(f"{_ETC}/server_name", f"{_server_name(node, settings)}\n"), _unit("trqauthd")
+    yield HIGH_PORTS[0]  # for qsub -I
     yield from software(node, settings, "client")
     yield from (Template(_RUN, "torque/run.sh.j2", mode=0o755, phase="install"), name, unit)
     yield Service("trqauthd", restart_on=[name, unit])
@@ -96,30 +141,20 @@ def client(node: NodeView, settings: Settings) -> Yields:
 @recipe("torque.server", Settings, batch_server="torque")
 def server(node: NodeView, settings: Settings) -> Yields:
     yield from software(node, settings, "server")
-    yield from (Directory(f"{STATE}/torque"), Template(_QMGR, "torque/qmgr.sh.j2", mode=0o755, phase="install"))
-    yield from fence(node, "torque", f"{SERVER_PORT}, {SCHEDULER_PORT}", ["pbs_server"])
+    yield from (Port(SERVER_PORT, exact=True), Port(SCHEDULER_PORT, exact=True), *behind_firewall("pbs_server"))
     yield (unit := _unit("pbs_server"))
     yield Service("pbs_server", restart_on=[unit])
     yield Listening(SERVER_PORT)
     elastic = node.cluster.elastic_pools(recipe="torque.worker")
-    policy = Template(f"{_ETC}/settings", "torque/settings.j2", settings=settings, elastic=elastic)
-    members = Template(
-        f"{_ETC}/members",
-        "torque/members.j2",
-        workers=node.cluster.all(recipe="torque.worker"),
-        clients=node.cluster.admitted(recipe="torque.client"),
-        phase="join",
-    )
-    for file, what in ((policy, "settings"), (members, "members")):
-        run, unless = f"{_QMGR} apply {what}", f"{_QMGR} check {what}"
-        yield file
-        yield Command(
-            f"give Torque its {what}",
-            run=run,
-            unless=unless,
-            on_change=[file],
-            phase="join" if file is members else "configure",
-        )
+    prover = node.settings["verify"].account or PROOF_USER
+    policy = Template(f"{_ETC}/settings", "torque/settings.j2", settings=settings, elastic=elastic, prover=prover)
+    yield from (*_through_qmgr(policy, "settings"), *_members(node))
+
+
+@recipe("torque.joiner", Settings)
+def joiner(node: NodeView, settings: Settings) -> Yields:
+    """The first worker tells an outside server of all of them."""
+    return _members(node) if settings.join and node.is_head else ()
 
 
 @recipe("torque.scheduler", Settings)
@@ -141,12 +176,15 @@ def scheduler(node: NodeView, settings: Settings) -> Yields:
 
 @recipe("torque.worker", Settings, batch_worker="torque")
 def worker(node: NodeView, settings: Settings) -> Yields:
-    server = node.cluster.one(recipe="torque.server")
+    server = _server_name(node, settings)
+    if join := settings.join:
+        yield Reaches(str(join.address), SERVER_PORT, "the outside pbs_server")
+        yield Port(f"{MOM_PORT}-{MOM_PORT + 1}", guests=(IPv4Network(join.address),), purpose="the outside pbs_server")
     yield from software(node, settings, "mom")
-    for part in ("deliver", "health", "start-job"):
+    for part in ("deliver", "health", "start-job", "prologue", "epilogue"):
         yield Template(f"/usr/local/libexec/torque-{part}", f"torque/{part}.sh.j2", mode=0o755, phase="install")
     config = Template(f"{_ETC}/mom_config", "torque/mom_config.j2", server=server, more=settings.mom)
-    yield from (config, unit := _unit("pbs_mom"))
+    yield from (config, unit := _unit("pbs_mom", own_home=home.is_ours(node)))
     yield Command(
         "reload pbs_mom", run="! systemctl -q is-active pbs_mom || systemctl reload pbs_mom", on_change=[config]
     )

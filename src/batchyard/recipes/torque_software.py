@@ -65,6 +65,8 @@ def _from_archive(node: NodeView, settings: Software, archive: Supplied) -> Yiel
     usual = node.os.pick(
         debian12=("libxml2", "libreadline8", "libtcl8.6"),
         debian13=("libxml2", "libreadline8t64", "libtcl8.6"),
+        ubuntu22=("libxml2", "libreadline8", "libtcl8.6"),
+        ubuntu24=("libxml2", "libreadline8t64", "libtcl8.6"),
         el=("libxml2", "readline", "tcl"),
     )
     libraries = [Package(name) for name in (usual if settings.libraries is None else settings.libraries)]

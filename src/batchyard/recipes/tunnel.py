@@ -2,7 +2,7 @@
 
 from ipaddress import IPv4Address
 
-from batchyard.model.checks import Succeeds
+from batchyard.model.checks import ANYBODY, Port, Reaches, Succeeds
 from batchyard.model.recipe import Attributes, Yields, recipe
 from batchyard.model.resources import Command, File, Package, Phase, Service, Template
 from batchyard.model.secret import Secret
@@ -20,6 +20,7 @@ def tunnel(node: NodeView, settings: Attributes) -> Yields:
     cluster, head, own = node.cluster, node.cluster.head, node.site.name
     beyond = [net for site, net in cluster.subnets.items() if site != own and {site, own} & cluster.tunnelled]
     if node.is_head:
+        yield Port(TUNNEL_PORT, "udp", ANYBODY, purpose="WireGuard from the other sites")
         members = [member for member in cluster.admitted() if member.name != head.name]
         peers = [(_key(member.name, public=True), [member.address], "") for member in members]
         routes = [each.address for each in members if any(IPv4Address(each.address) in net for net in beyond)]
@@ -48,6 +49,8 @@ def tunnel(node: NodeView, settings: Attributes) -> Yields:
     yield Command("take up the tunnel's peers", run=_SCRIPT, on_change=[config, ways], phase=phase)
     yield Succeeds("the tunnel is up", "wg show batchyard >/dev/null")
     if own in cluster.tunnelled:
+        host, _, port = peers[0][2].rpartition(":")
+        yield Reaches(host, port, "WireGuard to the head", "udp")
         reaches = f"timeout 30 bash -c 'until : </dev/tcp/{head.address}/22; do sleep 1; done'"
         advice = f"echo 'no answer through the tunnel; is UDP open from this site to {peers[0][2]}?'; false"
         yield Command("reach the head", run=f"{reaches} 2>/dev/null || {{ {advice}; }}", on_change=[config])

@@ -1,13 +1,15 @@
 """ALICE's grid front end. JAliEn's computing element and MonALISA run from CVMFS, and submit pilots as one account."""
 
-from pydantic import Field
+from typing import Annotated
 
-from batchyard.model.checks import Succeeds
+from pydantic import BeforeValidator, Field
+
+from batchyard.model.checks import Port, Succeeds
 from batchyard.model.errors import InputError
 from batchyard.model.recipe import Attributes, Yields, recipe
 from batchyard.model.resources import File, Package, Service, Template
 from batchyard.model.schema import Url
-from batchyard.model.secret import Supplied
+from batchyard.model.secret import SecretSource
 from batchyard.model.view import NodeView
 from batchyard.recipes.sources import repository
 from batchyard.recipes.users import UserName
@@ -22,9 +24,16 @@ _SUBMITTING = {
 }
 
 
+def _path_alone(value: object) -> object:
+    return {"file": value} if isinstance(value, str) and "-----" not in value else value
+
+
+_Pem = Annotated[SecretSource, BeforeValidator(_path_alone)]
+
+
 class Settings(Attributes):
-    certificate: str = Field(description="The host certificate: a PEM file, by its path from the project's folder.")
-    key: str = Field(description="Its key, with no passphrase. It is sent as a secret; keep it out of version control.")
+    certificate: _Pem = Field(description="The host certificate, as PEM. A path alone is a file.")
+    key: _Pem = Field(description="Its key, with no passphrase.")
     account: UserName = Field(default="alicesgm", description="One of `users`. The pilots run as it.")
     authorities: Url = Field(default=_EGI, description="The repository of the grid's CA certificates.")
     authorities_key: Url = Field(default=f"{_EGI}/GPG-KEY-EUGridPMA-RPM-4", description="Its signing key.")
@@ -39,10 +48,10 @@ def vobox(node: NodeView, settings: Settings) -> Yields:
     yield Service("fetch-crl.timer")
     # Not in the account's home, which is on NFS and so on every worker, where its pilots run others' code.
     certificate, key = (
-        File(f"/etc/grid-security/vobox/host{kind}.pem", Supplied(path), owner=account, group=account, mode=0o400)
-        for kind, path in (("cert", settings.certificate), ("key", settings.key))
+        File(f"/etc/grid-security/vobox/host{kind}.pem", source, owner=account, mode=0o400)
+        for kind, source in (("cert", settings.certificate), ("key", settings.key))
     )
-    yield from (certificate, key)
+    yield from (certificate, key, Port(8884, "udp"))  # where jobs report to MonALISA
     for part in ("ce", "monalisa"):
         unit = Template(
             f"/etc/systemd/system/jalien-{part}.service",
@@ -71,6 +80,6 @@ def _require_neighbours(node: NodeView, settings: Settings) -> str:
     if "cvmfs" not in node.recipes or "alice.cern.ch" not in node.settings["cvmfs"].repositories:
         raise InputError("JAliEn runs from CVMFS, so it needs alice.cern.ch in cvmfs.repositories")
     for peer in node.cluster.all(recipe="users"):
-        if settings.account not in peer.settings["users"].root:
+        if settings.account not in peer.settings["users"].root and not peer.settings["sssd"].servers:
             raise InputError(f'its pilots run as {settings.account}, so add that account to the cluster\'s "users"')
     return question

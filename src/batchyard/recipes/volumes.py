@@ -27,6 +27,11 @@ def volumes(node: NodeView, settings: Attributes) -> Yields:
     yield Service("batchyard-volumes", restart_on=[unit], phase="install")
     yield Command("mount the volumes", run=SCRIPT, unless=f"set -- check; . {SCRIPT}", phase="install")
     yield Template(_GROW, "volumes/grow.sh.j2", mode=0o755, phase="install")
+    if node.os.family == "el" and node.volumes:  # a new file system has no label, so no confined daemon gets into it
+        tops = " ".join(f"/srv/{name}" for name in node.volumes)
+        yield Command(
+            "label the volumes", run=f"restorecon -F {tops}", unless=f"! selinuxenabled || matchpathcon -qV {tops}"
+        )
     if not (node.is_container or node.site.borrows):
         disks = {"/": node.disk} | {f"/srv/{name}": size for name, size in node.volumes.items()}
         yield (sizes := File("/etc/batchyard/disk-sizes", "".join(f"{at} {size}\n" for at, size in disks.items())))

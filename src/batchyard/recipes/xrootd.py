@@ -4,12 +4,12 @@ from ipaddress import IPv4Network
 
 from pydantic import Field
 
-from batchyard.model.checks import Listening, Roster, Succeeds
+from batchyard.model.checks import Listening, Port, Roster, Succeeds
 from batchyard.model.cluster import VolumeName
 from batchyard.model.recipe import Attributes, Yields, recipe
 from batchyard.model.resources import Directory, Package, Resource, Service, Template
 from batchyard.model.view import NodeView
-from batchyard.recipes.fence import fence
+from batchyard.recipes.firewall import behind_firewall
 from batchyard.recipes.mounts import MountPoint
 from batchyard.recipes.users import UserName
 from batchyard.recipes.volumes import needs_volume
@@ -42,7 +42,7 @@ def _daemons(node: NodeView, settings: Settings, part: str, port: int, volume: s
     units = [f"xrootd@{part}", f"cmsd@{part}"]
     yield from (Package("xrootd-server"), Package("xrootd-client"), config, *more)
     yield from (needs_volume(unit, volume) for unit in units if volume)
-    yield from fence(node, f"xrootd{part}", str(port) if volume else f"{port}, {CLUSTER_PORT}", units, settings.guests)
+    yield from (Port(port, guests=settings.guests, exact=True, purpose="xrootd"), *behind_firewall(*units))
     yield from (Service(unit, restart_on=[config, *more]) for unit in units)
     yield Listening(port)
 
@@ -50,7 +50,7 @@ def _daemons(node: NodeView, settings: Settings, part: str, port: int, volume: s
 @recipe("xrootd.redirector", Settings)
 def redirector(node: NodeView, settings: Settings) -> Yields:
     yield from _daemons(node, settings, "redirector", REDIRECTOR_PORT, "")
-    yield Listening(CLUSTER_PORT)
+    yield from (Listening(CLUSTER_PORT), Port(CLUSTER_PORT, exact=True))
     servers = tuple(peer.name for peer in node.cluster.all(recipe="xrootd.server"))
     yield Roster("xrootd's redirector", _SERVERS, servers)
 

@@ -64,7 +64,7 @@ class Link:
     ) -> None:
         """`signer` gives a private key, or else a password."""
         self._user, self._port = user, port
-        self.name = name
+        self.name = self.host = name  # `host` is what the machine calls itself
         self._address = address
         self._host_key = host_key
         self._gateway = gateway

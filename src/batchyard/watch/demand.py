@@ -17,6 +17,7 @@ class Room:
     memory: int
     free_memory: int
     is_empty: bool = True
+    busy_gpus: int = 0
 
     @classmethod
     def new(cls, node: str, pool: PoolFacts) -> "Room":
@@ -26,12 +27,15 @@ class Room:
         return (
             demand.cores <= self.cores
             and demand.memory <= (self.free_memory if demand.holds_memory else self.memory)
+            and demand.gpus <= self.pool.gpus - self.busy_gpus
+            and (self.pool.queues is None or not demand.queues or not demand.queues.isdisjoint(self.pool.queues))
             and (self.is_empty or not demand.exclusive)
             and any(needed - {self.node} <= self.pool.features for needed in demand.features)
         )
 
     def give(self, demand: Demand) -> None:
         self.cores, self.is_empty = 0 if demand.exclusive else self.cores - demand.cores, False
+        self.busy_gpus += demand.gpus
         self.free_memory -= demand.memory if demand.holds_memory else 0
 
 
@@ -50,11 +54,11 @@ def workers_for(
     pools: Iterable[PoolFacts],
     free_slots: Mapping[str, Sequence[str]],
 ) -> list[str]:
-    """First fit, in the order of the queue, on the first site's smallest pool that will do.
+    """First fit, in the order of the queue, on the first site's smallest pool that will do. GPUs are spared.
 
     A job gets all its nodes or none.
     """
-    pools = sorted(pools, key=lambda pool: (pool.rank, pool.cores, pool.memory))
+    pools = sorted(pools, key=lambda pool: (bool(pool.gpus), pool.rank, pool.cores, pool.memory))
     free = {pool.name: dict.fromkeys(free_slots[pool.name]) for pool in pools}
     open_rooms, started = dict.fromkeys(room for room in rooms if room.cores > 0), []
     for demand, count in Counter(demands).items():

@@ -3,6 +3,7 @@
 import time
 from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
 from pydantic import ValidationError
 
@@ -20,12 +21,14 @@ from batchyard.watch.world import Memory, NodeFacts, PoolFacts, World
 _MEMORY = f"{STATE}/batchyard/watch"
 
 
-def _pool(profile: Profile, system: str, sites: list[str]) -> PoolFacts:
+def _pool(profile: Profile, system: str, server: Any, sites: list[str]) -> PoolFacts:
     pool = profile.pool
-    features = frozenset([pool.name, *getattr(profile.settings.get(system), "properties", ())])
+    own = profile.settings.get(system)
+    features = frozenset([pool.name, *getattr(own, "properties", ()), *getattr(own, "features", ())])
+    queues = server.queues_of(pool.name) if hasattr(server, "queues_of") else None
     grows = pool.is_elastic and profile.is_worker and not profile.volumes
     settings, rank = profile.settings["watch"], sites.index(profile.site.name)
-    return PoolFacts(pool.name, *pool.count, pool.cpus, pool.memory, features, settings, grows, rank)
+    return PoolFacts(pool.name, *pool.count, pool.cpus, pool.memory, features, settings, grows, rank, pool.gpus, queues)
 
 
 def look(live: LiveCluster) -> World:
@@ -67,7 +70,10 @@ def look(live: LiveCluster) -> World:
     vitals = confirm_deaths(live, ask(live, suspects), now.workers)
     return World(
         time.time(),
-        {name: _pool(profile, system, list(live.blueprint.sites)) for name, profile in profiles.items()},
+        {
+            name: _pool(profile, system, slots[live.head].settings.get(system), list(live.blueprint.sites))
+            for name, profile in profiles.items()
+        },
         [replace(node, vitals=vitals.get(node.name)) for node in nodes],
         now.jobs,
         slots[live.head].settings["watch"].dead_share,

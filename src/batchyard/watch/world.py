@@ -23,6 +23,8 @@ class PoolFacts:
     settings: Settings
     grows: bool  # an elastic pool of workers that keep no data
     rank: int = 0  # of its site. The head's is filled first.
+    gpus: int = 0
+    queues: frozenset[str] | None = None  # that it serves. With none, all.
 
 
 @dataclass(frozen=True)

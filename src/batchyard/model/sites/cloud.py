@@ -2,12 +2,11 @@
 
 import hashlib
 from collections.abc import Mapping
-from typing import Annotated, Any, Self
+from typing import Any, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import Field, model_validator
 
 from batchyard.model.errors import InputError, unknown
-from batchyard.model.layout import Network
 from batchyard.model.schema import Duration, Line
 from batchyard.model.site import RemoteSite, SiteImage
 
@@ -33,9 +32,6 @@ class CloudSite(RemoteSite):
     network: Line
     images: Mapping[str, CloudImage] = Field(default_factory=dict)
     flavours: tuple[Line, ...] = ()
-    ssh_from: Annotated[
-        tuple[Network, ...], BeforeValidator(lambda value: [value] if isinstance(value, str) else value or ())
-    ] = ()
     public: bool | None = None
     containers: bool = False
     boot_timeout: Duration = Field(default=600, gt=0)
@@ -53,6 +49,10 @@ class CloudSite(RemoteSite):
     @property
     def is_public(self) -> bool:
         return not self.gateway if self.public is None else self.public
+
+    @property
+    def has_gpus(self) -> bool:
+        return bool(self.flavours)
 
     @property
     def has_containers(self) -> bool:

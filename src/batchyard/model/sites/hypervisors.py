@@ -6,17 +6,22 @@ from ipaddress import IPv4Address, IPv4Network
 from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from batchyard.model import layout
 from batchyard.model.schema import Schema, Size, matching
-from batchyard.model.site import RemoteSite, Site, VendorImage
+from batchyard.model.site import RemoteSite, VendorImage
+from batchyard.model.wiring import Interface, WiredSite
 
 Uri = Annotated[
     str, matching(r"(qemu|test)(\+[a-z0-9]+)?://[^\s/]*/\S+", "a libvirt URI such as qemu+ssh://host/system")
 ]
 HostLabel = Annotated[str, matching(r"[\w][\w.:-]{0,252}", "a hypervisor's name")]
-Interface = Annotated[str, matching(r"[A-Za-z0-9][\w.-]{0,14}", "the name of a network interface")]
+PciAddress = Annotated[
+    str,
+    matching(r"([0-9a-fA-F]{4}:)?[0-9a-fA-F]{2}:[01][0-9a-fA-F]\.[0-7]", "a PCI address such as 0000:3b:00.0"),
+    AfterValidator(lambda text: f"0000:{text}".lower()[-12:]),
+]
 MOST_HYPERVISORS = 500
 _SDK = ("libvirt", "libvirt-python; install it with: batchyard doctor --fix")
 
@@ -34,6 +39,7 @@ class Host(Schema):
     name: HostLabel = "localhost"
     migration_address: HostLabel | None = None
     storage_pool: str | None = None
+    gpus: tuple[PciAddress, ...] = ()
 
     @model_validator(mode="before")
     @classmethod
@@ -55,7 +61,7 @@ class Host(Schema):
         return f"ssh://{parts.netloc}" if parts.scheme.endswith(("ssh", "ssh2")) else None
 
 
-class HypervisorSite(Site):
+class HypervisorSite(WiredSite):
     places = True
     needs = _SDK
 
@@ -64,6 +70,9 @@ class HypervisorSite(Site):
     overcommit: Overcommit = Overcommit()
     reserved_memory: Size = Field(default="1G")  # type: ignore[assignment]
     shared_storage: bool = False
+
+    def gpus_of(self, host: str) -> tuple[str, ...]:
+        return ()
 
 
 class LabSite(HypervisorSite):
@@ -74,8 +83,16 @@ class LabSite(HypervisorSite):
     # Its disks are thin and its guests mostly idle.
     overcommit: Overcommit = Overcommit(cpus=1024, disk=1024)
 
+    @model_validator(mode="after")
+    def _fits_the_lab(self) -> Self:
+        if self.vlan:
+            raise ValueError('the lab\'s own end has no VLAN; give "vlan" to one of the "interfaces"')
+        if self.hypervisors > 1 and (self.mtu or any(each.bridge or each.mtu for each in self.interfaces.values())):
+            raise ValueError('a lab of several hypervisors has one wire, with no "mtu" and no further "bridge"')
+        return self
 
-class ContainerSite(Site):
+
+class ContainerSite(WiredSite):
     driver = "batchyard.providers.containers:Containers"
     embedded = True
     places = True  # so that any inventory can be tried
@@ -85,6 +102,8 @@ class ContainerSite(Site):
     def _no_disks(cls, data: Any) -> Any:
         if data.get("images"):
             raise ValueError('containers cannot boot the disks under "images"; use "provider: lab"')
+        if wired := [key for key in ("vlan", "mtu", "interfaces") if data.get(key)]:
+            raise ValueError(f'containers have one plain interface; for "{wired[0]}", use "provider: lab"')
         return data
 
     @property
@@ -124,6 +143,12 @@ class LibvirtSite(HypervisorSite, RemoteSite):
             raise ValueError('guests on several hypervisors need one network: name the "bridge" that each host has')
         if self.is_managed and self.router:
             raise ValueError('"router" is for a "bridge" or a "network"; else the hypervisor is the router')
+        if self.is_managed and self.vlan:
+            raise ValueError('"vlan" is for a "bridge" or a "network" that carries it tagged')
+        if not (self.is_managed or self.router or all(self.routes.values())):
+            raise ValueError('a route that names no router needs the key "router"')
+        for name in (name for name, extra in self.interfaces.items() if not extra.addresses):
+            raise ValueError(f'other machines share the network of "{name}", so say which "addresses" are yours')
         if not (self.is_managed or self.addresses):
             raise ValueError('other machines share that network, so say which "addresses" are yours: FIRST-LAST')
         if self.router and self.subnet and self.router not in self.subnet:
@@ -145,3 +170,13 @@ class LibvirtSite(HypervisorSite, RemoteSite):
     def resolver(self, subnet: IPv4Network) -> str | None:
         router = layout.router(subnet) if self.is_managed and self.nat else self.router
         return str(router) if router else None
+
+    def first_hop(self, subnet: IPv4Network) -> IPv4Address:
+        return self.router or layout.router(subnet)
+
+    def operators(self, subnet: IPv4Network) -> tuple[IPv4Network, ...]:
+        hypervisor = (IPv4Network(layout.router(subnet)),) if self.is_managed else ()
+        return (*hypervisor, *super().operators(subnet))
+
+    def gpus_of(self, host: str) -> tuple[str, ...]:
+        return next((tuple(dict.fromkeys(each.gpus)) for each in self.hosts if each.name == host), ())

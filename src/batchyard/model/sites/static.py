@@ -1,7 +1,7 @@
 """A site of machines that exist already."""
 
 from collections import Counter
-from ipaddress import IPv4Address
+from ipaddress import IPv4Address, IPv4Network
 from typing import Annotated, Any, Self
 
 from pydantic import Field, ValidationInfo, field_validator, model_validator
@@ -68,6 +68,9 @@ class StaticSite(RemoteSite):
     @property
     def has_containers(self) -> bool:
         return self.containers
+
+    def fellows(self, subnet: IPv4Network) -> tuple[str, ...]:
+        return (str(subnet),) if self.discover else tuple(str(machine.address) for machine in self.machines.values())
 
     def image_named(self, name: str, where: str) -> SiteImage:
         if name not in SYSTEMS:

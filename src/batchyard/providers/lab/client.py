@@ -27,13 +27,17 @@ LAB_MASKS = " ".join(
     for unit in (
         *("systemd-udevd.service", "systemd-udev-trigger.service", "systemd-udevd-control.socket"),
         *("systemd-udevd-kernel.socket", "systemd-logind.service", "getty.target", "console-getty.service"),
-        *("systemd-ask-password-console.path", "systemd-ask-password-wall.path", "dbus.service", "dbus.socket"),
+        *("systemd-ask-password-console.path", "systemd-ask-password-wall.path"),
         *("modprobe@.service", "kmod-static-nodes.service", "systemd-tmpfiles-setup-dev.service"),
         *("systemd-binfmt.service", "systemd-modules-load.service", "systemd-remount-fs.service"),
         *("systemd-update-utmp-runlevel.service", "systemd-random-seed.service", "systemd-pstore.service"),
         *("sys-kernel-debug.mount", "sys-kernel-tracing.mount", "dev-hugepages.mount", "timers.target"),
     )
 )
+
+
+# In a VM, Slurm asks for its cgroups by D-Bus.
+CONTAINER_MASKS = f"{LAB_MASKS} systemd.mask=dbus.service systemd.mask=dbus.socket"
 
 
 def free_lab_subnet(span: str, taken: Collection[IPv4Network]) -> IPv4Network:

@@ -41,6 +41,7 @@ do_enter() {
     mount -t sysfs sysfs /sys
     mount --move /run/cgroup /sys/fs/cgroup
     ip link set lo up
+    echo 1 >/proc/sys/net/ipv4/ip_forward # between its clusters, for those that have routes
     kill_cgroup ""
     rm -rf /run/lab/containers/_* /run/lab/scratch # what a killed bake left
     mkdir -p /run/lab/layers /run/lab/scratch
@@ -177,6 +178,11 @@ do_bridge() { # name address
     ip link set "$1" up
 }
 
+do_wire() { # name mtu
+    [ -d "/sys/class/net/$1" ] || ip link add "$1" mtu "$2" type bridge
+    ip link set "$1" up
+}
+
 do_unbridge() {
     [ ! -d "/sys/class/net/$1" ] || ip link delete "$1"
 }
@@ -283,7 +289,8 @@ do_disk() { # layers size qcow2
     mkdir "$work/root" "$work/empty"
     mount -t overlay -o "ro,lowerdir=$1:$work/empty" overlay "$work/root"
     truncate -s "$2" "$work/raw"
-    mke2fs -q -t ext4 -L root -E assume_storage_prezeroed=1 -d "$work/root" "$work/raw"
+    case $(mke2fs -V 2>&1) in *" 1.4"[0-6].*) zeroed=lazy_itable_init=0 ;; *) zeroed=assume_storage_prezeroed=1 ;; esac
+    mke2fs -q -t ext4 -L root -E $zeroed -d "$work/root" "$work/raw"
     qemu-img convert -f raw -O qcow2 "$work/raw" "$3"
     chown "$OWNER" "$3"
 }

@@ -181,6 +181,8 @@ class LabMachines(Fleet[LabSite]):
     def _bring_up_network(self, record: Record) -> None:
         if self._several:
             self._lab.run("bridge", _SWITCH, f"{layout.router(record.subnet)}/{record.subnet.prefixlen}")
+        for card in self.site.cards(str(self.site.span(record.subnet).first), record.subnet)[1:]:
+            self._lab.run("wire", card.bridge, card.mtu or 1500)
         super()._bring_up_network(record)
 
     def tidy(self) -> None:

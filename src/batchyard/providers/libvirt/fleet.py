@@ -57,6 +57,8 @@ class Fleet(Hypervisors[H], Migrating[H]):
 
     def plan_moves(self, nodes: Collection[str], goal: str | None) -> dict[str, str]:
         machines = self._found.machines
+        for node in (node for node in nodes if machines[node].tags.gpus):
+            raise InputError(f"{node} has its host's GPU, so it cannot move while it runs")
         goals = [self.hosts[goal].name] if goal else set(self.hosts.answering).difference(self._found.placement.closed)
         allowed = {node: [host for host in goals if host != machines[node].host] for node in nodes}
         return place([self._shape(machines[node].tags) for node in nodes], self._rooms(), self.site.placement, allowed)

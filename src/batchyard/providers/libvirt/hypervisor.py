@@ -4,7 +4,6 @@ import io
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from ipaddress import IPv4Network
 from pathlib import Path
 from typing import Any
 
@@ -42,6 +41,7 @@ class Hypervisor:
         self.address = address  # at which other hypervisors reach it
         self.lock = LockDomain(connection, f"{names.record}.lock")
         self.pool_turn = Semaphore()  # a pool cannot be refreshed while a volume is being made
+        self.gpu_turn = Semaphore()
 
     # What the lab does otherwise
 
@@ -152,12 +152,9 @@ class Hypervisor:
         found(lambda token: self.connection().lookupByUUIDString(token).undefine(), record.cluster_id)
 
     @remote
-    def bring_up_network(self, cluster_id: str, subnet: IPv4Network, *, routed: bool) -> None:
+    def bring_up_network(self, definition: str) -> None:
         network = found(self.connection().networkLookupByName, self.names.record)
-        if not network:
-            network = self.connection().networkDefineXML(
-                xml.network(self.names.record, cluster_id, subnet, routed=routed)
-            )
+        network = network or self.connection().networkDefineXML(definition)
         if not network.isActive():
             network.create()
 

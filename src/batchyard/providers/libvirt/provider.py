@@ -1,6 +1,7 @@
 """Machines on libvirt hosts. A domain is ours by its tags; a volume or network, because the record names it."""
 
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import TypeVar
 
@@ -14,7 +15,7 @@ from batchyard.providers.libvirt.hypervisor import Hypervisor
 from batchyard.providers.libvirt.locks import EveryHost
 from batchyard.providers.libvirt.names import Names
 from batchyard.providers.libvirt.records import Records
-from batchyard.providers.libvirt.room import rooms
+from batchyard.providers.libvirt.room import free_gpus, rooms
 from batchyard.providers.libvirt.survey import Survey, survey
 from batchyard.providers.placement import Room, place
 from batchyard.providers.protocol import (
@@ -22,6 +23,7 @@ from batchyard.providers.protocol import (
     Machine,
     MachineState,
     Means,
+    NoRoomError,
     Observation,
     Provider,
     Shape,
@@ -201,8 +203,10 @@ class Hypervisors(Provider[H]):
 
     def _bring_up_network(self, record: Record) -> None:
         if not self._plug:
-            routed = self._router(record) is not None
-            self.hosts.ask(lambda host: host.bring_up_network(record.cluster_id, record.subnet, routed=routed))
+            forward = "nat" if self._router(record) else "open" if self.site.embedded and self.site.routes else None
+            mtu = self.site.cards(str(self.site.span(record.subnet).first), record.subnet)[0].mtu
+            definition = xml.network(self._names.record, record.cluster_id, record.subnet, forward, mtu)
+            self.hosts.ask(lambda host: host.bring_up_network(definition))
 
     def holds(self, image: Image) -> bool:
         present = self.hosts.ask(lambda host: images.whole(host.files())).values()
@@ -210,14 +214,19 @@ class Hypervisors(Provider[H]):
 
     def create(self, shape: Shape, image: Image, admin_keys: Sequence[str]) -> Machine:
         host, placement, files = self._host_of(shape.node), self._found.placement, images.files_of(image)
-        seed = Seed(self._record, shape, admin_keys, self._router(self._record))
+        seed = Seed(self._record, shape, admin_keys, self._router(self._record), self.site)
         tags = seed.tags(image).model_copy(update={"life": placement.lives.get(shape.node, 0)})
         self._carrier.bring(host, files)
         with host.pool_turn:
             made = host.make_files(shape, tags.life, list(files), seed.archive() if image.kernel else seed.nocloud())
         hardware = host.hardware(placement.cpu, shared=self.site.shared_storage)
         plug = self._plug or ("network", self._names.record)
-        host.define(xml.domain(self._names.domain(shape.node), tags, made, plug, hardware))
+        with host.gpu_turn if shape.gpus else nullcontext():
+            gpus = free_gpus(self.site, host.name, host.domains())[: shape.gpus] if shape.gpus else []
+            if len(gpus) < shape.gpus:
+                raise NoRoomError(f"another domain has just taken the GPU of {host.name} that {shape.node} was to get")
+            hardware = replace(hardware, cards=seed.cards[1:], gpus=gpus)
+            host.define(xml.domain(self._names.domain(shape.node), tags, made, plug, hardware))
         self._found.machines[shape.node] = machine = Machine(tags, "running", host.name)
         self.start(shape.node)
         return machine

@@ -1,14 +1,20 @@
 """What each hypervisor has left, by the site's limits."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 
 from batchyard.model.layout import pool_of
 from batchyard.model.sites.hypervisors import HypervisorSite
 from batchyard.providers.libvirt.hypervisor import Capacity
 from batchyard.providers.libvirt.names import Names
-from batchyard.providers.libvirt.survey import Survey
+from batchyard.providers.libvirt.survey import Domain, Survey
 from batchyard.providers.placement import Room
 from batchyard.providers.stored import Tags
+
+
+def free_gpus(site: HypervisorSite, host: str, domains: Iterable[Domain]) -> list[str]:
+    """A stopped domain keeps its own."""
+    taken = {address for domain in domains for address in domain.definition.devices}
+    return [address for address in site.gpus_of(host) if address not in taken]
 
 
 def rooms(
@@ -37,6 +43,7 @@ def rooms(
             (capacity.memory - site.reserved_memory) * site.overcommit.memory,
             stores.setdefault("" if site.shared_storage else host, [disk]),
             closed=host in found.placement.closed,
+            gpus=free_gpus(site, host, [each for each in found.domains[host] if each.definition.name not in gone]),
         )
         for domain in found.domains[host]:
             if (definition := domain.definition).name in gone:

@@ -1,6 +1,7 @@
 """libvirt's XML, written and read through ElementTree, so that every value stays text."""
 
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from ipaddress import IPv4Network
 from pathlib import PurePosixPath
@@ -8,9 +9,11 @@ from xml.etree import ElementTree
 from xml.etree.ElementTree import Element
 
 from batchyard.model import layout
+from batchyard.model.wiring import Card
 from batchyard.providers.libvirt.names import IMAGE
 from batchyard.providers.stored import Stored, Tags
 
+_PCI = ("domain", "bus", "slot", "function")
 NAMESPACE = "urn:batchyard"
 ElementTree.register_namespace("batchyard", NAMESPACE)
 
@@ -21,6 +24,8 @@ class Hardware:
     kernel_arguments: str = ""
     cpu: str = ""  # as XML. With none, the host's own model.
     uncached: bool = False  # libvirt refuses to migrate over shared storage otherwise
+    cards: Sequence[Card] = ()  # beyond the first
+    gpus: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
@@ -43,6 +48,7 @@ class Definition:
     tags: str | None
     record: str | None
     lock: str | None
+    devices: tuple[str, ...] = ()  # the PCI addresses of those that it takes from its host
 
 
 def _element(tag: str, *content: Element | str | int, **attributes: object) -> Element:
@@ -73,6 +79,20 @@ def _disk(path: str, index: int, form: str, serial: str, *more: Element) -> Elem
     )
 
 
+def _interface(mac: str, kind: str, name: str) -> Element:
+    e = _element
+    parts = e("mac", address=mac), e("source", **{kind: name}), e("model", type="virtio"), e("rom", enabled="no")
+    return e("interface", *parts, type=kind)
+
+
+def _passed_through(address: str) -> Element:
+    """libvirt takes it from the host's driver, and gives it back."""
+    parts = {key: f"0x{part}" for key, part in zip(_PCI, re.split("[:.]", address), strict=True)}
+    return _element(
+        "hostdev", _element("source", _element("address", **parts)), mode="subsystem", type="pci", managed="yes"
+    )
+
+
 def domain(name: str, tags: Tags, files: Files, plug: tuple[str, str], hardware: Hardware) -> str:
     """`plug` is "network" or "bridge", and its name."""
     e = _element
@@ -94,14 +114,9 @@ def domain(name: str, tags: Tags, files: Files, plug: tuple[str, str], hardware:
         _disk(files.root, 0, "qcow2", "root"),
         _disk(files.seed, 1, "raw", "seed", e("readonly")),
         *(_disk(path, index, "qcow2", f"by-{volume}") for index, (volume, path) in enumerate(files.volumes.items(), 2)),
-        e(
-            "interface",
-            e("mac", address=layout.mac_address(tags.address)),
-            e("source", **{plug[0]: plug[1]}),
-            e("model", type="virtio"),
-            e("rom", enabled="no"),
-            type=plug[0],
-        ),
+        _interface(layout.mac_address(tags.address), *plug),
+        *(_interface(card.mac, "bridge", card.bridge) for card in hardware.cards),
+        *map(_passed_through, hardware.gpus),
         e("serial", e("source", path=files.console, append="on"), type="file"),
         e("rng", e("backend", "/dev/urandom", model="random"), model="virtio"),
         e("controller", type="usb", model="none"),
@@ -157,6 +172,10 @@ def parse_domain(text: str) -> Definition:
         tags=root.findtext(f"metadata/{{{NAMESPACE}}}machine"),
         record=root.findtext(f"metadata/{{{NAMESPACE}}}cluster"),
         lock=root.findtext(f"metadata/{{{NAMESPACE}}}lock"),
+        devices=tuple(
+            "{:04x}:{:02x}:{:02x}.{:x}".format(*(int(address.get(key, "0"), 0) for key in _PCI))
+            for address in root.iterfind("devices/hostdev[@type='pci']/source/address")
+        ),
     )
 
 
@@ -212,15 +231,20 @@ def can_virtualise(expanded_cpu: str) -> bool:
     )
 
 
-def network(name: str, uuid: str, subnet: IPv4Network, *, routed: bool) -> str:
-    """Addresses are fixed, so there is no DHCP. Behind NAT, libvirt's dnsmasq answers for outside names."""
+def network(name: str, uuid: str, subnet: IPv4Network, forward: str | None, mtu: int | None = None) -> str:
+    """Addresses are fixed, so there is no DHCP. Behind NAT, libvirt's dnsmasq answers for outside names.
+
+    `forward` is libvirt's mode. With none, the network is isolated.
+    """
     e = _element
     return _text(
         e(
             "network",
             e("name", name),
             e("uuid", uuid),
-            e("forward", mode="nat") if routed else e("dns", enable="no"),
+            *([e("forward", mode=forward)] if forward else []),
+            *([e("dns", enable="no")] if forward != "nat" else []),
+            *([e("mtu", size=mtu)] if mtu else []),
             e("bridge", stp="off", delay=0),
             e("ip", address=layout.router(subnet), prefix=subnet.prefixlen),
         )

@@ -4,15 +4,14 @@ from collections.abc import Collection, Sequence
 
 from batchyard.model.errors import InputError
 from batchyard.model.schema import MIB
+from batchyard.model.system import NAME_IT
 from batchyard.providers.stored import Record
 from batchyard.ssh.first_contact import RELOAD
 from batchyard.ssh.link import Link, line
 
 MARK = "/var/lib/batchyard/cluster"
 _CONFIG = "/etc/ssh/sshd_config"
-_SURVEY = f""". /etc/os-release
-case ${{PLATFORM_ID-}} in platform:el*) ID=el ;; esac
-echo "$ID-${{VERSION_ID%%.*}} $(nproc) $(awk '/^MemTotal/ {{ print $2 }}' /proc/meminfo)"
+_SURVEY = f"""echo "$({NAME_IT}) $(nproc) $(awk '/^MemTotal/ {{ print $2 }}' /proc/meminfo)"
 ip -o -4 address | awk '{{ sub("/.*", "", $4); printf "%s ", $4 }} END {{ print "" }}'
 cat {MARK} 2>/dev/null || echo"""
 # Until the base role writes the whole file
