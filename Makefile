@@ -3,14 +3,15 @@ INVENTORY ?= inventories/sclab.py
 BIN := .venv/bin
 # Tests spend much of their time waiting for daemons, so several files run at once, the slowest first.
 # Each has a process of its own: pytest-xdist does not work under gevent.
-SLOWEST := $(patsubst %,tests/cluster/test_%.py,chaos main_path hypervisors watch batch_contract day_to_day upgrade backup torque naked_images)
+SLOWEST := $(patsubst %,tests/cluster/test_%.py,campus chaos main_path hypervisors watch batch_contract day_to_day upgrade backup torque naked_images)
 SUITES := $(SLOWEST) $(filter-out $(SLOWEST) %/test_day_two.py,$(wildcard tests/cluster/test_*.py tests/clouds/test_*.py tests/node/test_*.py)) tests/unit
+ON_13 := $(addsuffix @debian-13,$(filter-out %/test_docs_examples.py,$(wildcard tests/node/test_*.py)))
 DAY_TWO := day-two-slurm day-two-torque day-two-htcondor
 RUN_SUITES := $(MAKE) --no-print-directory --jobs=3 --keep-going --output-sync=target $(DAY_TWO) $(SUITES)
 CAMPAIGNS := chaos-slurm chaos-torque chaos-htcondor
 SHELL_FILES := .ci/run $(shell find src templates tests -name '*.sh' -o -name '*.sh.j2')
 
-.PHONY: up down install install-dev lint test test-all chaos bench docs $(DAY_TWO) $(SUITES) $(CAMPAIGNS)
+.PHONY: up down install install-dev lint test test-all chaos bench docs $(DAY_TWO) $(SUITES) $(ON_13) $(CAMPAIGNS)
 
 up: install
 	$(BIN)/pyinfra $(INVENTORY) deploys/cluster.py -y
@@ -50,7 +51,7 @@ test: lint
 	$(RUN_SUITES) MARKS='not long and not chaos'
 
 test-all: lint
-	$(RUN_SUITES) MARKS='not chaos'
+	$(RUN_SUITES) $(ON_13) MARKS='not chaos'
 
 chaos: install-dev
 	$(MAKE) --no-print-directory --jobs=3 --keep-going --output-sync=target $(CAMPAIGNS)
@@ -61,6 +62,9 @@ $(CAMPAIGNS):
 # pytest exits 5 for a file whose tests are all long.
 $(SUITES):
 	$(BIN)/pytest $@ -m '$(MARKS)' || [ $$? = 5 ]
+
+$(ON_13):
+	BATCHYARD_TEST_IMAGE=debian-13 $(BIN)/pytest $(@:@debian-13=) -m 'not chaos'
 
 $(DAY_TWO):
 	$(BIN)/pytest tests/cluster/test_day_two.py -k $(@:day-two-%=%)- -m '$(MARKS)' || [ $$? = 5 ]

@@ -22,8 +22,11 @@ REPOSITORY = Path(__file__).resolve().parent.parent
 BIN = Path(sys.executable).parent
 SSH = shutil.which("ssh")
 ROOT = [] if os.geteuid() == 0 else ["sudo"]
+# `make test-all` runs the node tests on Debian 13 too, which has no Ganglia.
+IMAGE = os.environ.get("BATCHYARD_TEST_IMAGE")
 HEAD = 'Pool("head", roles=["slurm_server", "ganglia_collector"])'
 WORKERS = 'Pool("worker", roles=["slurm_worker", "ganglia_agent"], count=2)'
+needs_ganglia = pytest.mark.skipif(IMAGE == "debian-13", reason="Debian 13 has no Ganglia")
 
 
 def eventually(condition, seconds=60):
@@ -120,6 +123,9 @@ class Yard:
         names = re.findall(r'Pool\("(\w+)"', " ".join(pools))
         rows = ["from batchyard import Cluster, Pool", f"cluster = Cluster(name={name!r}, site={site!r}, pools=["]
         rows += [*(f"    {pool}," for pool in pools), f"], attributes={attributes!r})"]
+        if IMAGE:
+            rows = [re.sub(r', "ganglia_\w+"', "", row) for row in rows]
+            rows[-1] = rows[-1].replace("], ", f"], image={IMAGE!r}, ", 1)
         self.write(self.inventory, "\n".join([*rows, f"{', '.join(names)}, = cluster.groups()", ""]))
 
     def key(self, name):

@@ -114,6 +114,7 @@ def test_a_file_server_that_is_down_fails_its_check_and_stops_no_job(yard, campu
 
 
 def test_a_job_whose_worker_reboots_runs_again(yard, campus):
+    assert "munge.service" in yard.on("worker-1", "systemctl show -P Before '*slurmstepd.scope'")
     yard.on("worker-1", "systemctl --no-block reboot")
     eventually(lambda: yard.on("head-1", "squeue -h -o %T") == "PENDING", 200)
     yard.on("head-1", "scontrol update JobId=$(squeue -h -o %i) StartTime=now")
@@ -130,7 +131,8 @@ def test_down_with_all_its_data_leaves_the_sites_files(yard, campus):
 
 def test_torque_holds_a_job_to_its_share_too(yard, campus):
     declare(yard, campus, "torque", **torque_attributes())
-    assert yard.json("up")["proven"] == ["worker-1"]
+    before = campus.on(EXPORT)
+    assert yard.json("up")["proven"] == ["worker-1"] and campus.on(EXPORT) == before
     job = (
         f"cd /sys/fs/cgroup$(cut -d: -f3 /proc/self/cgroup); cat cpu.max memory.max; echo $TMPDIR; {GREEDY.format(150)}"
     )

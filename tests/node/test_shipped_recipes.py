@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from yard import HEAD, eventually
+from yard import HEAD, eventually, needs_ganglia
 
 
 @pytest.fixture(scope="module")
@@ -84,6 +84,7 @@ def test_qsub_puts_output_where_torque_would(cluster, lines, options, files):
         assert cluster.on("head-1", f"cat {folder}/{name.format(job)}") == content
 
 
+@needs_ganglia
 @pytest.mark.parametrize("page", ["", "?c=demo&h=worker-1", "?c=demo&p=1", "cubism_form.php", "mobile.php"])
 def test_ganglias_pages_do_not_crash(cluster, page):
     fetch = f"exec 3<>/dev/tcp/127.0.0.1/8080; printf 'GET /ganglia/{page} HTTP/1.0\\r\\n\\r\\n' >&3; cat <&3"

@@ -228,7 +228,9 @@ class Slurm:
         each(workers, lambda worker: worker.script("systemctl restart slurmd", "join Slurm again"))
 
     def runs_jobs(self, worker: Link) -> bool:
-        return bool(worker.script("pgrep -x slurmstepd || [ $? = 1 ]", "list its jobs").strip())
+        """One slurmstepd has no job: it only keeps their cgroup alive."""
+        rows = worker.script("pgrep -ax slurmstepd || [ $? = 1 ]", "list its jobs").splitlines()
+        return any(not row.endswith(" infinity") for row in rows)
 
     def worker_log(self, worker: Link) -> str:
         return last_lines(worker.run("journalctl --no-pager --quiet -o cat -n 8 -u slurmd").text)

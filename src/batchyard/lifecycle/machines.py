@@ -68,6 +68,9 @@ def power_on(
     tasks = {
         node: Task(partial(power, node)) for node in decision.nodes if node in decision.create or node in decision.start
     }
+    if borrowed := [tasks[node] for node in decision.create if live.sites.of(node).site.borrows]:
+        each(borrowed, Task.wait)
+        live.look(live.observation)  # only now are their sizes known, which the servers' files hold
     return tasks
 
 

@@ -46,6 +46,7 @@ def verify(live: LiveCluster) -> list[Verdict]:
     drift = plan(live)
     reachable = [node for node in live.members if live.state(node) == "running" and node not in drift.failures]
     verdicts = [Verdict("nodes are apart", False, text) for text in crowded(live)]
+    verdicts += [Verdict("what the site supplies is at hand", False, text) for text in live.supplies.lacking]
     for node, changes in drift.changes.items():
         differences = listed((f"{change.action} {change.resource}" for change in changes), 5)
         problem = str(drift.failures.get(node, "")) or (f"up would {differences}" if changes else "")

@@ -15,7 +15,7 @@ from batchyard.lifecycle.outcome import Verdict
 from batchyard.lifecycle.scratch import log_in, placed, scratch_cluster, scratch_machine
 from batchyard.lifecycle.sites import login_at
 from batchyard.model.checks import Reaches
-from batchyard.model.errors import BatchyardError, InputError
+from batchyard.model.errors import BatchyardError, InputError, listed
 from batchyard.model.layout import pool_of
 from batchyard.model.schema import GIB
 from batchyard.model.site import Site
@@ -98,16 +98,20 @@ class _Check:
             for name, step in steps.items() if all(verdict.ok for verdict in self.verdicts[1:]) else ():
                 if isinstance(self._try(name, step), SiteUnreachableError):
                     return
-            if self._is_well and isinstance(provider, Static):
+            if self._is_well and isinstance(provider, Static) and not self._try("attributes", self._attributes):
                 for node, address in provider.offered().items():
                     self._look_inside(
                         inside := Inside(provider.root_at(node, address), site, self._head()), f"{node}: "
                     )
                     self._try_the_ways(inside, f"{node}: ")
-            elif all(verdict.ok for verdict in self.verdicts[1:]):
-                self._try("image", partial(self._origin, provider))
+            elif all(each.ok for each in self.verdicts[1:]) and not self._try("image", partial(self._origin, provider)):
+                self._try("attributes", self._attributes)
         if self._is_well and not site.borrows:
             self._try("deletion", self._try_a_machine)
+
+    def _attributes(self) -> str:
+        servers = dict.fromkeys(server.host for server in self._services.wanted.checks_of(Reaches))
+        return f"they name {listed(servers) or 'no directory, file server or proxy'}"
 
     def _origin(self, provider: Provider[Any]) -> str:
         origin = self._site.image_named(self._site.image, self._site.source.at("image"))
@@ -159,7 +163,7 @@ class _Check:
         with ExitStack() as stack, suppress(_Failed):
             with self._step("capacity", "there is room for a machine"):
                 provider, shape = self._hosts(stack)
-                self._services.subnet = placed(provider, shape)[0].subnet
+                placed(provider, shape)
             with self._step("boot", f"a machine of {self._site.image} was made"):
                 if (image := self._image(provider)).disk and not provider.holds(image):
                     stack.callback(lambda: provider.delete_images(provider.unused_images() & {image.key}))

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from functools import cached_property, partial
-from ipaddress import IPv4Network
 
 from batchyard.converge import stages
 from batchyard.converge.compare import compare
@@ -29,7 +28,6 @@ class Services:
         self._project, self._site = project, site
         self._layers: list[Layer] = [(site.attributes, site.source)]
         self._layers += [(cluster.attributes, cluster.source)] if cluster else []
-        self.subnet: IPv4Network | None = site.subnet
 
     @cached_property
     def wanted(self) -> Wanted:
@@ -44,7 +42,6 @@ class Services:
             system,
             self._layers,
             own_system=bool(origin),
-            subnet=self.subnet,
         )
 
     @property

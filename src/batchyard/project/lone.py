@@ -1,10 +1,10 @@
 """What one role wants of a host that is no member of a cluster."""
 
 from collections.abc import Sequence
-from ipaddress import IPv4Network
 
 from batchyard.model.attributes import Layer
 from batchyard.model.blueprint import Profile
+from batchyard.model.checks import ANYBODY
 from batchyard.model.cluster import Pool
 from batchyard.model.errors import InputError
 from batchyard.model.site import Site, SiteImage
@@ -26,7 +26,6 @@ def wanted_alone(
     layers: Sequence[Layer],
     *,
     own_system: bool = True,
-    subnet: IPv4Network | None = None,
 ) -> Wanted:
     pool, supplies = Pool(name="alone"), Supplies(project.folder)
     roles, recipes, _, settings = look_up_roles(project, [role], site.source.at(), layers)
@@ -34,7 +33,8 @@ def wanted_alone(
         pool, roles, recipes, (), settings, system, SiteImage(os=system.name) if own_system else None, site, {}
     )
     node = Node(name, name, profile, pool.cpus, pool.memory)
-    topology = Topology(site.name, {name: node}, node, {}, site.resolver(subnet) if subnet else None, (), None, ())
+    resolver = site.resolver(site.subnet or ANYBODY[0])  # a cloud's does not depend on its subnet
+    topology = Topology(site.name, {name: node}, node, {}, resolver, (), None, ())
     wanted = Renderer(project.folder, topology, supplies).wanted(node)
     if supplies.lacking:
         raise InputError("\n".join(supplies.lacking))

@@ -18,6 +18,7 @@ SCRIPT = "/usr/local/sbin/batchyard-firewall"
 # For the programs of jobs, which listen where they like.
 HIGH_PORTS = (Port("1024-65535"), Port("1024-65535", "udp"))
 _OTHERS = ("firewalld.service", "ufw.service")
+_UFW = "/lib/ufw/ufw-init"
 _METADATA = "169.254.169.254"
 
 
@@ -99,8 +100,12 @@ def firewall(node: NodeView, settings: Settings) -> Yields:
     )
     if node.has_own_system:  # either would shut the members out
         masks = [Link(f"/etc/systemd/system/{unit}", "/dev/null") for unit in _OTHERS]
-        stop = "\n".join(f"! systemctl -q is-active {unit} || systemctl stop {unit}" for unit in _OTHERS)
-        yield from (*masks, Command("stop other firewalls", run=stop, on_change=masks))
+        stop = f"! systemctl -q is-active firewalld || systemctl stop firewalld\n[ ! -x {_UFW} ] || {_UFW} stop"
+        again = "".join(
+            f"\n! systemctl -q is-enabled {unit} 2>/dev/null || systemctl restart {unit}" for unit in _OTHERS
+        )
+        yield from masks
+        yield Command("stop other firewalls", run=stop, undo=f"systemctl daemon-reload{again}", on_change=masks)
     yield Succeeds("its firewall is as declared", f"{SCRIPT} check")
     yield Succeeds(
         "only root may ask a metadata service", f"nft list chain inet batchyard output | grep '{_METADATA}.*reject'"

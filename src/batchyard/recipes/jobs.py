@@ -1,6 +1,5 @@
 """What holds on a worker of any batch system: a scratch folder for each job, limits, and SSH only with a job."""
 
-import shlex
 from ipaddress import IPv4Address
 from typing import Literal, Self
 
@@ -92,17 +91,17 @@ def jobs(node: NodeView, settings: Settings) -> Yields:
 def _only_with_a_job(node: NodeView, *, adopts: bool) -> Yields:
     """Root and the machine's own administrators skip it all, so no fault in it can lock them out."""
     rules = [f"account requisite pam_exec.so quiet stdout {SCRIPT} admit"]
-    rules += ["account optional pam_slurm_adopt.so action_no_jobs=ignore"] if adopts else []
+    # It finds no dynamic node in slurm.conf, so it is told the name.
+    rules += ["account optional pam_slurm_adopt.so action_no_jobs=ignore nodename=$host"] if adopts else []
     for spared in (f"user ingroup {node.os.pick(debian='sudo', el='wheel')}", "uid eq 0"):
         rules.insert(0, f"account [success={len(rules)} default=ignore] pam_succeed_if.so quiet {spared}")
     rows = [f"{rule} {_MARK}" for rule in rules]
-    undo = f"sed -i '/{_MARK}$/d' /etc/pam.d/sshd"
-    insert = shlex.quote("1i " + r"\n".join(rows))
+    named, inserted, lines = "read -r host </proc/sys/kernel/hostname", r"\n".join(rows), "\n".join(rows)
     yield Command(
         "admit only users with a job",
-        run=f"sed -i -e {insert} -e '/{_MARK}$/d' /etc/pam.d/sshd",
-        unless=f"""[ "$(grep '{_MARK}$' /etc/pam.d/sshd)" = {shlex.quote(chr(10).join(rows))} ]""",
-        undo=undo,
+        run=f"""{named}; sed -i -e "1i {inserted}" -e '/{_MARK}$/d' /etc/pam.d/sshd""",
+        unless=f"""{named}; [ "$(grep '{_MARK}$' /etc/pam.d/sshd)" = "{lines}" ]""",
+        undo=f"sed -i '/{_MARK}$/d' /etc/pam.d/sshd",
     )
     if adopts and node.has_own_system:  # it would take the login out of the job's cgroup again
         sessions = node.os.pick(debian="/etc/pam.d/common-session", el="/etc/pam.d/password-auth")

@@ -56,10 +56,11 @@ def _limits(node: NodeView) -> bool:
     return True in choices
 
 
-def _memory_of_a_core(profile: Profile) -> int:
-    """Less what the kernel keeps, and room for the daemons."""
-    memory = profile.pool.memory
-    return (memory - min(memory // 4, 256 * MIB)) * 9 // 10 // profile.pool.cpus
+def _memory_of_a_core(node: NodeView) -> int:
+    """What every worker has, less what its kernel keeps and room for its daemons."""
+    sizes = [(each.pool.memory, each.pool.cpus) for each in _workers(node) if not each.site.borrows]
+    sizes += [(each.memory, each.cpus) for each in node.cluster.all(recipe="slurm.worker") if each.profile.site.borrows]
+    return min(((memory - min(memory // 4, 256 * MIB)) * 9 // 10 // cpus for memory, cpus in sizes), default=0)
 
 
 def _gpus(node: NodeView) -> Iterator[tuple[str, str]]:
@@ -107,7 +108,7 @@ def server(node: NodeView, settings: Settings) -> Yields:
         names=node.cluster.names,
         workers=_workers(node),
         limits=limits,
-        memory=(settings.default_memory or min(map(_memory_of_a_core, _workers(node)), default=0)) // MIB,
+        memory=(settings.default_memory or _memory_of_a_core(node)) // MIB,
         gpus=bool(gpus),
         srun_ports=_SRUN_PORTS,
         additive=ADDITIVE,
@@ -164,7 +165,7 @@ def worker(node: NodeView, settings: Settings) -> Yields:
         phase="install",
     )
     yield from (Package(debian="slurmd", el="slurm-slurmd"), options, unit)
-    yield Template("/etc/systemd/system/slurmstepd.scope.d/batchyard.conf", "slurm/scope.conf.j2", phase="install")
+    yield Template("/etc/systemd/system/scope.d/batchyard.conf", "slurm/scope.conf.j2", phase="install")
     for part in ("prolog", "epilog", "task-prolog", "task-epilog", "health", "may-join"):
         yield Template(f"/usr/local/libexec/slurm-{part}", f"slurm/{part}.sh.j2", mode=0o755, phase="install")
     watched: list[Resource] = [options, unit, *_copies(join)]

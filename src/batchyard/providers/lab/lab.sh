@@ -179,8 +179,8 @@ do_bridge() { # name address
 }
 
 do_wire() { # name mtu
-    [ -d "/sys/class/net/$1" ] || ip link add "$1" mtu "$2" type bridge
-    ip link set "$1" up
+    [ -d "/sys/class/net/$1" ] || ip link add "$1" type bridge
+    ip link set "$1" mtu "$2" up
 }
 
 do_unbridge() {
