@@ -5,6 +5,8 @@ import subprocess
 
 import pytest
 
+from batchyard.converge import hostapt
+from batchyard.model.system import SYSTEMS
 from yard import BIN
 
 pytestmark = pytest.mark.long
@@ -135,3 +137,13 @@ def test_dnf_installs_a_signed_package_through_the_controller(site, origin):
 
     assert "Unable to find a match: other" in install("other")
     assert install("own") == "own"
+
+
+def test_packages_come_from_the_sites_mirror(yard):
+    mirror, *others = (row.split()[1] for row in hostapt.sources(SYSTEMS["debian-12"]))
+    yard.write("inventories/sites/naked.yaml", "provider: containers\nbake: false\n")
+    mirrors = {"debian": f"{mirror}nowhere", "debian_security": next(url for url in others if "security" in url)}
+    yard.declare('Pool("node")', site="naked", sources={"mirrors": mirrors})
+    assert "nowhere" in yard.batchyard("up", status=1).stderr
+    yard.declare('Pool("node")', site="naked", sources={"mirrors": mirrors | {"debian": mirror}})
+    assert ("node-1", "install", "package chrony") in yard.changes("up")

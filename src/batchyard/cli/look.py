@@ -178,13 +178,13 @@ def open_page(
     port: Annotated[int, typer.Option(min=0, max=65535, help="The port on this machine; 0 is any free one.")] = 0,
     browser: Annotated[bool, typer.Option(help="Start a browser, when on a terminal with a display.")] = True,
 ) -> None:
-    """Tunnel Ganglia's page to loopback, until Ctrl-C."""
+    """Tunnel the page of Ganglia or Prometheus to loopback, until Ctrl-C."""
     with cluster(inventory) as live:
         from batchyard.lifecycle.access import pages
         from batchyard.ssh.tunnel import Tunnel
 
         if not (served := pages(live)):
-            raise InputError(f'{live.name} serves no page; give its head the role "ganglia_collector"')
+            raise InputError(f'{live.name} serves no page; give its head the role "ganglia_collector" or "prometheus"')
         node, page = served[0]
         with Tunnel(live.link(node), page.port, port) as tunnel:
             print(url := f"http://127.0.0.1:{tunnel.port}{page.path}", flush=True)
