@@ -129,7 +129,7 @@ def sssd(node: NodeView, settings: Settings) -> Yields:
         authority=_authority(node, settings),
         own_home=not node.settings["home"].source,
         validates=bool(keytab),
-        mode=0o600,
+        mode=node.os.pick(debian13=0o640, debian=0o600, el=0o600),  # each release of SSSD insists on its own
     )
     yield from (
         *tools,
