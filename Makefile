@@ -71,6 +71,7 @@ $(DAY_TWO):
 
 bench: install
 	$(BIN)/python bench/run.py
+	$(BIN)/python bench/scale.py
 	$(BIN)/python bench/reads.py
 
 docs: install

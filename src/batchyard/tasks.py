@@ -59,8 +59,10 @@ class Task(Generic[R]):
     def result(self) -> R:
         return self._greenlet.get()()
 
-    def wait(self) -> None:
-        self._greenlet.join()
+    def wait(self, seconds: float | None = None) -> bool:
+        """Whether it has ended."""
+        self._greenlet.join(seconds)
+        return bool(self._greenlet.ready())
 
     def cancel(self) -> None:
         self._greenlet.kill()

@@ -141,7 +141,7 @@ class HTCondor:
             )
             for job in submissions
         ]
-        rows = self._head.script("\n".join(["cd /", *calls]), "submit a job").splitlines()
+        rows = self._head.script("\n".join(["cd /", *calls]), "submit a job", 120 + len(calls)).splitlines()
         return [f"{row.split()[0]}@{self._head.host}" for row in rows if row.strip()]
 
     def _for_jobs(self, jobs: Collection[str], doing: str, *command: str) -> None:

@@ -187,7 +187,7 @@ class Slurm:
             calls += [f"job=$({job.piped_into('sbatch', *options, *job.options)})", 'echo "${job%;*}"']
             # Only root may raise a priority. The job may have started already.
             calls += [f'scontrol update JobId="${{job%;*}}" Priority={_TOP_PRIORITY} || :'] if job.first else []
-        return self._head.script("\n".join(calls), "submit a job").split()
+        return self._head.script("\n".join(calls), "submit a job", 120 + len(submissions)).split()
 
     def _for_all(self, template: str, names: Collection[str], doing: str, *words: str) -> None:
         if lists := [",".join(lot) for lot in in_lots(names)]:
@@ -225,7 +225,7 @@ class Slurm:
 
     def rejoin(self, workers: Collection[Link]) -> None:
         self.leave(self.workers().keys() & {worker.host for worker in workers})
-        each(workers, lambda worker: worker.script("systemctl restart slurmd", "join Slurm again"))
+        each(workers, lambda worker: worker.script("systemctl restart slurmd", "join Slurm again"), 64)
 
     def runs_jobs(self, worker: Link) -> bool:
         """One slurmstepd has no job: it only keeps their cgroup alive."""

@@ -123,7 +123,7 @@ class Torque:
             job.piped_into("qsub", *options, "-l", f"nodes={name}:ppn=1,walltime=120", "-o", job.log, *job.options)
             for job, name in zip(submissions, self._names([job.node for job in submissions]), strict=True)
         ]
-        return self._head.script("\n".join(["cd /", *calls]), "submit a job").split()
+        return self._head.script("\n".join(["cd /", *calls]), "submit a job", 120 + len(calls)).split()
 
     def cancel(self, jobs: Collection[str]) -> None:
         # A job that has ended is an unknown one, or in the wrong state.

@@ -46,7 +46,7 @@ class LinkConnector(SSHConnector):
     ) -> tuple[bool, CommandOutput]:
         target = self.target
         self.client = target.link.client()  # type: ignore[assignment]
-        with ExitStack() as stack:
+        with target.link.in_use(), ExitStack() as stack:
             if re.search(r"(?<![\w/.-])(apt|apt-get|dnf) ", str(command)):
                 stack.enter_context(lent_network(target, self.resources, quiet_daemons=self.quiet_daemons))
                 command = StringCommand(f"{{ [ ! -r {NETWORK} ] || . {NETWORK}; }} &&", command)
@@ -59,6 +59,14 @@ class LinkConnector(SSHConnector):
         if self.client is not (client := self.target.link.client()) or not hasattr(self, "_sftp"):
             self.client, self._sftp = client, client.open_sftp()  # type: ignore[assignment]
         return self._sftp
+
+    def put_file(self, *args: Any, **kwargs: Any) -> bool:
+        with self.target.link.in_use():
+            return bool(super().put_file(*args, **kwargs))
+
+    def get_file(self, *args: Any, **kwargs: Any) -> bool:
+        with self.target.link.in_use():
+            return bool(super().get_file(*args, **kwargs))
 
     check_can_rsync = BaseConnector.check_can_rsync  # which refuses: rsync would go past the gateway
 

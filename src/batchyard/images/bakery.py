@@ -12,7 +12,7 @@ from batchyard.converge import builds, hostapt
 from batchyard.converge.probe import probe
 from batchyard.converge.stages import install
 from batchyard.converge.target import Target
-from batchyard.images import cache
+from batchyard.images import cache, kin, versions
 from batchyard.images.order import BASE_FILES, BASE_PACKAGES, BASE_SCRIPTS, SCRIPTS, Order, check_vendor_image
 from batchyard.model.errors import BatchyardError, listed
 from batchyard.model.resources import Build, Package
@@ -28,7 +28,7 @@ from batchyard.providers.lab.client import Lab, free_lab_subnet
 from batchyard.providers.protocol import Image, Means, Shape
 from batchyard.providers.stored import Baked, Record
 from batchyard.ssh.keys import KeyPair, Login
-from batchyard.ssh.link import Link
+from batchyard.ssh.link import Link, line
 from batchyard.tasks import Once, blocking, each, file_lock
 
 
@@ -145,22 +145,43 @@ class Bakery:
         wanted = order.baked
         assert wanted
 
+        packages, near = [package.name for package in wanted.of(Package)], kin.nearest(order.keys[0], wanted)
+        had = near.packages if near else frozenset()
+
         def work(target: Target) -> None:
+            if surplus := had.difference(packages) and had.difference(packages, blocking(versions.in_layers, [base])):
+                steps = [
+                    line("apt-mark", "manual", *had.intersection(packages)),
+                    line("apt-mark", "auto", *surplus),
+                    "DEBIAN_FRONTEND=noninteractive SYSTEMD_OFFLINE=1 apt-get --yes --purge autoremove",
+                ]
+                target.link.script("\n".join(steps), "drop the packages that are no longer wanted", 600)
             self.install(target, wanted)
             target.link.script((SCRIPTS / "seal.sh").read_text(), "be sealed")
 
-        packages = [package.name for package in wanted.of(Package)]
-        with self._working(f"image for {order.label}", f"installing {listed(packages, 4) or 'files'}"):
-            self._in_container(order.system, [base], work, draft, ["."])
+        new = [name for name in packages if name not in had]
+        reusing = f", and reusing {len(packages) - len(new)} packages" * bool(near)
+        with self._working(f"image for {order.label}", f"installing {listed(new, 4) or 'files'}{reusing}"):
+            self._in_container(order.system, [base], work, draft, ["."], near.layer if near else None)
+        kin.describe(draft.parent.name, order.keys[0], wanted)
 
     def install(self, target: Target, wanted: Wanted, node: Target | None = None) -> None:
         supply = partial(self.build, system=target.system, node=node)
         install(target, wanted, probe(target.link, wanted), lambda *_: None, supply)
 
     def _in_container(
-        self, system: System, layers: Sequence[Path], work: Callable[[Target], None], draft: Path, keep: Sequence[str]
+        self,
+        system: System,
+        layers: Sequence[Path],
+        work: Callable[[Target], None],
+        draft: Path,
+        keep: Sequence[str],
+        begun: Path | None = None,
     ) -> None:
-        """Boot the layers, do the work, and pack what it changed under the paths to keep."""
+        """Boot the layers, do the work, and pack what it changed under the paths to keep.
+
+        What the layer `begun` holds counts as changed already.
+        """
         name, node, key = f"_{draft.parent.name}", "builder", KeyPair.generate()
         builder = Containers(name, ContainerSite(provider="containers"), Means(self._lab, Login(None)))
         builder.release(delete_data=True)
@@ -169,7 +190,7 @@ class Bakery:
                 subnet = free_lab_subnet("10.0.0.0/10", builder.observe().other_subnets.values())
                 shape = Shape(node, str(subnet[2]), cpus=1, memory=GIB, disk=GIB)
                 builder.claim(Record(cluster=name, cluster_id=str(uuid.uuid4()), head=node, subnet=subnet), [shape])
-            machine = builder.create(shape, Image(name, tuple(layers)), [key.public])
+            machine = builder.create(shape, Image(name, tuple(layers)), [key.public], begun)
             link = Link(f"the {system.name} builder", shape.address, machine.tags.host_key, self._lab, key.signer)
             await_ssh(link, builder, node, seconds=120)
             work(Target(link, system, disposable=True))

@@ -35,7 +35,7 @@ from batchyard.providers.lab.client import Lab
 from batchyard.providers.protocol import Machine, MachineState, Observation, SiteUnreachableError
 from batchyard.providers.stored import Record, Revision, Tags
 from batchyard.ssh.keys import KeyPair, ensure_key_file, public_line
-from batchyard.ssh.link import Link
+from batchyard.ssh.link import Connections, Link
 from batchyard.tasks import deadline, file_lock
 
 _LOOK_SECONDS = 120
@@ -60,6 +60,7 @@ class LiveCluster:
         self.revision: Revision | None = None  # of this folder, once it is known not to be behind
         self._digest = revision.digest_of(self.blueprint)
         self._as_made: dict[tuple[Profile, str], Profile] = {}
+        self._connections = Connections()
         self._links: dict[tuple[str, str], Link] = {}
         self._observation: Observation | None = None
         self._topology: Topology | None = None
@@ -271,7 +272,14 @@ class LiveCluster:
         tags = self.observation.machines[node].tags
         if (node, tags.host_key) not in self._links:
             provider = self.sites.of(node)
-            link = Link(node, tags.address, tags.host_key, provider.gateway, provider.means.login.signer)
+            link = Link(
+                node,
+                tags.address,
+                tags.host_key,
+                provider.gateway,
+                provider.means.login.signer,
+                among=self._connections,
+            )
             link.host = self.names.host(node)
             self._links[node, tags.host_key] = link
         return self._links[node, tags.host_key]

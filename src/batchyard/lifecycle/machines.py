@@ -109,7 +109,7 @@ def remove(live: LiveCluster, nodes: Collection[str], *, to_replace: bool = Fals
     borrowed = {node for node in nodes if node in machines and live.sites.of(node).site.borrows}
     running = [node for node in nodes if live.state(node) == "running" and node not in borrowed]
     holding = [node for node in running if machines[node].tags.volumes]
-    each(holding, partial(_shut_down, live))
+    each(holding, partial(_shut_down, live), 4 * AT_ONCE)
     if holding:
         live.lock.renew()
     kept = {node: live.sites.of(node).keep_disk(node, keep_as) for node in nodes if keep_as}

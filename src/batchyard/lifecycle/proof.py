@@ -138,7 +138,7 @@ def _prove_workers(live: LiveCluster, batch: Batch, nodes: Collection[str], ledg
     states, held = _bring_in_line(live, batch, nodes, ledger, outcome), live.record.drained
     workers = [node for node in nodes if live.blueprint.slots[node].is_worker and node not in held]
     new = unproven(live, workers, ledger)
-    ours = [node for node in workers if node in states and states[node].awaits_us]
+    ours = dict.fromkeys(node for node in workers if node in states and states[node].awaits_us)
     restarted = [node for node in nodes if node in held and outcome.changes[node]]
     with Trial(live) as trial:
         # While they are still drained, so that no user's job gets to a new machine first.
@@ -150,26 +150,21 @@ def _prove_workers(live: LiveCluster, batch: Batch, nodes: Collection[str], ledg
                 back := [n for n in set(workers) - set(ours) if n in states and states[n].awaits_us]
             ):
                 batch.resume(back)
-                ours += back
+                ours |= dict.fromkeys(back)
             elif all(node in states and states[node].state != "down" for node in (*workers, *restarted)):
                 break
         keep_drains(live, states)
         outcome.notes += [f"{node} takes no jobs: it is drained ({held[node]})." for node in nodes if node in held]
 
-        to_try = []
+        to_try, head_changed = [], live.head in nodes and outcome.changes[live.head]
         for node in workers:
             if node not in states or states[node].state == "down" or (states[node].state == "draining" and node in new):
                 outcome.failures[node] = explain(live, node, states.get(node))
             elif states[node].state == "draining":
                 outcome.notes.append(f"{node} takes no jobs: it is drained ({states[node].reason}).")
-            elif (
-                node in new
-                or outcome.changes[node]
-                or node in ours
-                or (live.head in nodes and outcome.changes[live.head])
-            ):
+            elif node in new or outcome.changes[node] or node in ours or head_changed:
                 to_try.append(node)
-        if not workers and live.head in nodes and outcome.changes[live.head]:
+        if not workers and head_changed:
             to_try, states = _witness(live, batch)
         for node in to_try:
             live.progress.step(node, "running a job")

@@ -1,6 +1,7 @@
 """One run over the nodes of a decision: each boots and converges, in step with its servers. Then the surplus goes."""
 
-from collections.abc import Collection, Sequence
+import time
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -29,6 +30,8 @@ from batchyard.providers.boot import await_boot
 from batchyard.ssh.keys import is_lasting
 from batchyard.ssh.link import UnreachableError
 from batchyard.tasks import Once, Task, each
+
+_STRAGGLER_SECONDS = 5
 
 
 def _is_unconfigured(wanted: Wanted, seen: Seen) -> bool:
@@ -61,11 +64,34 @@ class Run:
         for node in self.nodes:
             self.outcome.changes[node] = []
 
-    def bring_up_all(self, at_once: int) -> None:
-        """Lost jobs are queued again while the new machines boot, and even if they do not."""
+    def waves(self, at_once: int) -> Iterator[list[str]]:
+        """Bring all up, and give the decision's nodes once they have ended, well or not.
+
+        When the others have waited a while for some that are slow, they come first, and those go on meanwhile.
+        Lost jobs are queued again while the new machines boot, and even if they do not.
+        """
         requeueing = Task(lambda: self._requeue_lost_jobs(self._remade))
-        each(self.nodes, self._bring_up, at_once)
+        working, left = Task(lambda: each(self.nodes, self._bring_up, at_once)), self._decision.nodes
+        try:
+            while not working.wait(_STRAGGLER_SECONDS / 5):
+                ended, quiet = self._board.ended, time.monotonic() - self._board.last_end
+                if quiet < _STRAGGLER_SECONDS or not requeueing.wait(0) or any(self._is_awaited(n) for n in self.nodes):
+                    continue
+                wave = [node for node in left if node in ended]
+                if any(self._live.blueprint.slots[node].is_worker and ended[node] for node in wave):
+                    left = [node for node in left if node not in ended]
+                    yield wave
+            working.result()
+        finally:
+            working.cancel()
         requeueing.wait()
+        yield left
+
+    def _is_awaited(self, node: str) -> bool:
+        """No worker is proven before its servers are whole."""
+        return node not in self._board.ended and (
+            node == self._live.head or not self._live.blueprint.slots[node].is_worker
+        )
 
     def _requeue_lost_jobs(self, nodes: list[str]) -> None:
         """Before the new machines join. A server that finds jobs missing there might drop them."""

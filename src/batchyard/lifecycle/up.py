@@ -97,17 +97,22 @@ def carry_out(
         _refuse_moved_uids(live)
     with _leaving_nothing_in_vain(live):
         run = _start(live, decision, upgrading=upgrading, diffs=diffs)
-        run.bring_up_all(at_once)
-    if isinstance(refusal := run.outcome.failures.get(live.head), InputError):
-        raise refusal  # by the ledger, before any node was configured
-    if run.ledger is not None:
-        proof.ready(live, decision.nodes, run.ledger, run.outcome)
-    for node in decision.nodes:
-        if node not in run.outcome.failures and (run.outcome.changes[node] or node in run.outcome.proven):
-            live.journal.note("ready", node)
+        for nodes in run.waves(at_once):
+            _prove(live, run, nodes)
     run.remove_surplus()
     refresh_known_hosts(live)
     return run.outcome
+
+
+def _prove(live: LiveCluster, run: Run, nodes: list[str]) -> None:
+    if isinstance(refusal := run.outcome.failures.get(live.head), InputError):
+        raise refusal  # by the ledger, before any node was configured
+    if run.ledger is not None:
+        proof.ready(live, nodes, run.ledger, run.outcome)
+    proven = set(run.outcome.proven)
+    for node in nodes:
+        if node not in run.outcome.failures and (run.outcome.changes[node] or node in proven):
+            live.journal.note("ready", node)
 
 
 def bare_head(live: LiveCluster) -> None:

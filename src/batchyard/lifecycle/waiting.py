@@ -1,5 +1,6 @@
 """Lets a node wait for the servers that it needs, and for nothing else."""
 
+import time
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 
@@ -21,7 +22,8 @@ class Board:
         self.progress = progress
         self.rank = {node: rank for rank, node in enumerate(order)}
         self._reached: set[Need] = set()
-        self._ended: dict[str, bool] = {}
+        self.ended: dict[str, bool] = {}  # and whether well
+        self.last_end = time.monotonic()
         self._news: defaultdict[str, Event] = defaultdict(Event)
 
     def reach(self, need: Need) -> None:
@@ -29,15 +31,15 @@ class Board:
         self._news.pop(need.node, Event()).set()
 
     def end(self, node: str, *, well: bool) -> None:
-        self._ended[node] = well
+        self.ended[node], self.last_end = well, time.monotonic()
         self._news.pop(node, Event()).set()
 
     def is_met(self, need: Need) -> bool:
-        return need in self._reached or self._ended.get(need.node, False)
+        return need in self._reached or self.ended.get(need.node, False)
 
     def wait_for(self, need: Need) -> None:
         while not self.is_met(need):
-            if need.node in self._ended:
+            if need.node in self.ended:
                 raise WaitedInVainError(need.node)
             self._news[need.node].wait()
 

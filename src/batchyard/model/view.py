@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from ipaddress import IPv4Network
 from typing import Any, NamedTuple
 
@@ -69,6 +70,20 @@ class Topology:
     sites: Mapping[str, Site] = field(default_factory=dict)
     names: HostNames = field(default_factory=lambda: HostNames({}))
 
+    @cached_property
+    def _found(self) -> dict[tuple[str | None, str | None], list[Node]]:
+        return {}
+
+    def having(self, role: str | None, recipe: str | None) -> list[Node]:
+        """Each node's recipes may ask, so the members are gone through once."""
+        if (role, recipe) not in self._found:
+            self._found[role, recipe] = [
+                node
+                for node in self.nodes.values()
+                if (role is None or role in node.roles) and (recipe is None or recipe in node.profile.recipes)
+            ]
+        return self._found[role, recipe]
+
 
 class ClusterView:
     """Finds peers, and notes which of them this node's services must wait for."""
@@ -95,11 +110,7 @@ class ClusterView:
         self.needed.add(Need(peer.name, recipe))
 
     def all(self, *, role: str | None = None, recipe: str | None = None) -> list[Node]:
-        return [
-            node
-            for node in self._topology.nodes.values()
-            if (role is None or role in node.roles) and (recipe is None or recipe in node.profile.recipes)
-        ]
+        return list(self._topology.having(role, recipe))
 
     def pools(self, *, recipe: str) -> list[Pool]:
         return [profile.pool for profile in self.profiles if recipe in profile.recipes]

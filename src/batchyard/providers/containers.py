@@ -99,12 +99,15 @@ class Containers(Provider[ContainerSite]):
             grown = tags.model_copy(update={"disk": shape.disk})
             store(self._folder / "machines" / shape.node / "tags.json", grown.model_dump_json())
 
-    def create(self, shape: Shape, image: Image, admin_keys: Sequence[str]) -> Machine:
+    def create(self, shape: Shape, image: Image, admin_keys: Sequence[str], begun: Path | None = None) -> Machine:
+        """The layer `begun` is copied to be its own changes."""
         folder = self._folder / "machines" / shape.node
         if folder.exists():
             self._remove(f"machines/{shape.node}")
         seed = Seed(self._claimed, shape, admin_keys, site=self.site)
         folder.mkdir(mode=0o700)
+        if begun:
+            self._lab.run("begin", self._inside("machines", shape.node), begun)
         (folder / "seed.tar").write_bytes(seed.archive())
         (folder / "layers").write_text(self._lab.unpack(image.layers) + "\n")
         store(folder / "tags.json", (tags := seed.tags(image)).model_dump_json())

@@ -7,6 +7,7 @@ import socket
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import IO
 
 import paramiko
@@ -46,9 +47,27 @@ class Reply:
         return self.out.decode(errors="replace")
 
 
+_quoted = lru_cache(1 << 14)(shlex.quote)  # the nodes of a pool get the same words
+
+
 def line(*words: object) -> str:
     """A shell command in which each word stays one word. All values enter shell through here."""
-    return shlex.join(map(str, words))
+    return " ".join(map(_quoted, map(str, words)))
+
+
+class Connections:
+    """Keeps few enough open for a process's usual 1,024 files. One that was closed is made again at its next use."""
+
+    def __init__(self, most: int = 400) -> None:
+        self._most = most
+        self._open: dict[Link, None] = {}  # the one that was used longest ago comes first
+
+    def used(self, link: "Link") -> None:
+        self._open.pop(link, None)
+        if len(self._open) >= self._most and (idle := next((each for each in self._open if each.is_idle), None)):
+            del self._open[idle]
+            idle.close()
+        self._open[link] = None
 
 
 class Link:
@@ -61,6 +80,7 @@ class Link:
         signer: Callable[[], paramiko.PKey | str],
         user: str = "root",
         port: int = 22,
+        among: Connections | None = None,
     ) -> None:
         """`signer` gives a private key, or else a password."""
         self._user, self._port = user, port
@@ -70,12 +90,28 @@ class Link:
         self._gateway = gateway
         self._signer = signer
         self._client: paramiko.SSHClient | None = None
+        self._among, self._users = among, 0
         self._connecting = Semaphore()
         self._sessions = Semaphore(8)  # sshd refuses more than ten at once, and a closed one lingers
 
+    @property
+    def is_idle(self) -> bool:
+        return not self._users
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        """The connection is not closed to make room for another."""
+        self._users += 1
+        try:
+            yield
+        finally:
+            self._users -= 1
+
     def client(self, patience: float = 10) -> paramiko.SSHClient:
         """The connection, made now if there is none."""
-        with self._connecting:
+        if self._among:
+            self._among.used(self)
+        with self.in_use(), self._connecting:
             if not (self._client and (transport := self._client.get_transport()) and transport.is_active()):
                 self._client = self._connect(patience)
             return self._client
@@ -146,6 +182,7 @@ class Link:
         transport = self.transport()
         try:
             with (
+                self.in_use(),
                 self._sessions,
                 deadline(seconds, UnreachableError(f"{self.name} did not finish a command in {seconds} s")),
                 transport.open_session() as channel,
@@ -175,7 +212,7 @@ class Link:
             channel.exec_command(line("exec", "sh", "-ec", script))
         except (OSError, EOFError, paramiko.SSHException) as error:
             raise UnreachableError(f"{self.name} dropped the connection: {error}") from None
-        with channel:
+        with self.in_use(), channel:
             if not channel.recv(64):
                 said = channel.makefile_stderr("rb").read().decode(errors="replace")
                 raise BatchyardError(f"{self.name} could not {doing}:\n{last_lines(said)}")
@@ -198,15 +235,16 @@ class Link:
         except paramiko.SSHException:
             raise BatchyardError(f"the sshd of {self.name} forbids the port forwarding that batchyard needs") from None
         try:
-            yield port
+            with self.in_use():
+                yield port
         finally:
             with suppress(OSError, EOFError, paramiko.SSHException):
                 transport.cancel_port_forward("127.0.0.1", port)
 
     def close(self) -> None:
-        if self._client:
-            self._client.close()
-            self._client = None
+        client, self._client = self._client, None
+        if client:
+            client.close()
 
 
 def _send(channel: paramiko.Channel, source: IO[bytes]) -> None:

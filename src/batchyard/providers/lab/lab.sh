@@ -205,6 +205,11 @@ pack() { # tree archive path...
     chown "$OWNER" "$archive"
 }
 
+do_begin() { # machine archive
+    mkdir "/run/lab/$1/upper"
+    tar -xpf "$2" -C "/run/lab/$1/upper" --numeric-owner --xattrs --xattrs-include='*'
+}
+
 do_container() { # machine bridge kernel-arguments bind...
     machine=$1 bridge=$2 arguments=$3
     shift 3
@@ -214,7 +219,7 @@ do_container() { # machine bridge kernel-arguments bind...
     if [ -e "$machine/seed.tar" ]; then
         tar -xmf "$machine/seed.tar" -C "$machine/upper"
         mkdir -p "$machine/upper/var/lib"
-        mkdir -m 700 "$machine/upper/var/lib/batchyard"
+        install -dm700 "$machine/upper/var/lib/batchyard"
         rm "$machine/seed.tar"
     fi
     for bind; do

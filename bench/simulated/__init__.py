@@ -1,0 +1,1 @@
+"""Nodes that exist only in memory, behind the real engine."""
