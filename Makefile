@@ -70,6 +70,8 @@ $(DAY_TWO):
 	$(BIN)/pytest tests/cluster/test_day_two.py -k $(@:day-two-%=%)- -m '$(MARKS)' || [ $$? = 5 ]
 
 bench: install
+	$(BIN)/pip install --quiet --editable '.[bench]'
+	$(BIN)/python bench/versus.py
 	$(BIN)/python bench/run.py
 	$(BIN)/python bench/scale.py
 	$(BIN)/python bench/reads.py

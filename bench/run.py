@@ -5,76 +5,22 @@ from gevent import monkey
 monkey.patch_all()
 
 import argparse
-import json
-import os
-import shutil
-import subprocess
-import sys
-import tempfile
-import time
 from pathlib import Path
-from statistics import median
 
-from batchyard import folders
-from batchyard.lifecycle import images, machines
-from batchyard.lifecycle.decide import decide
+from batchyard.lifecycle import machines
 from batchyard.lifecycle.live import LiveCluster
-from batchyard.progress import Progress
 from batchyard.project.files import read_inventory
-from batchyard.providers.boot import await_ssh
 from batchyard.providers.lab.client import Lab
-from batchyard.tasks import each
-
-REPOSITORY = Path(__file__).resolve().parent.parent
-BIN = Path(sys.executable).parent
-TARGET = 2.0
+from timing import BIN, REPOSITORY, Silent, batchyard, boot_floor, destroy, pyinfra, scratch_home, show, timed
 
 
-class Silent(Progress):
-    def step(self, *args, **kwargs):
-        pass
+def in_containers(nodes, folder):
+    text = (REPOSITORY / "inventories/sclab.py").read_text().replace('site="lab"', 'site="containers"')
+    (inventory := folder / "many.py").write_text(text.replace("count=2", f"count={nodes - 1}"))
+    return inventory
 
 
-def timed(*command, expect=""):
-    start = time.monotonic()
-    done = subprocess.run(list(map(str, command)), capture_output=True, text=True)
-    if done.returncode or expect not in done.stdout + done.stderr:
-        sys.exit(f"{command[:3]} failed:\n{done.stdout}{done.stderr}")
-    return time.monotonic() - start
-
-
-def batchyard(inventory, *words, expect=""):
-    return timed(BIN / "batchyard", "-i", inventory, *words, expect=expect)
-
-
-def pyinfra(inventory, expect):
-    return timed(BIN / "pyinfra", inventory, REPOSITORY / "deploys/cluster.py", "-y", expect=expect)
-
-
-def destroy(inventory):
-    batchyard(inventory, "down", "-y", "--now", "--delete-data", read_inventory(inventory).name)
-
-
-def boot_floor(inventory):
-    """From making the VMs, on a lab that already runs, until each has answered one command."""
-    with LiveCluster(read_inventory(inventory), Silent()) as live, live.changing("bench"):
-        decision = decide(live)
-        settled = images.settle(live, decision.create)
-        live.sites.open()
-        powering = machines.power_on(live, decision, settled)
-        start = time.monotonic()
-
-        def answer(node):
-            powering[node].result()
-            await_ssh(live.link(node), live.sites.home, node, 180)
-            live.link(node).script("true", "answer")
-
-        each(powering, answer)
-        return time.monotonic() - start
-
-
-def first_job(rounds):
-    inventory = REPOSITORY / "inventories/sclab.py"
+def first_job(rounds, inventory, nodes, target):
     batchyard(inventory, "image", "build")
     times = {"floor": [], "pyinfra": []}
     try:
@@ -85,7 +31,7 @@ def first_job(rounds):
             destroy(inventory)
     finally:
         destroy(inventory)
-    return "Nothing to first job, 3 VMs, image cached", times
+    return f"Nothing to first job, {nodes}, image cached", times, target
 
 
 def rebuild(rounds):
@@ -107,7 +53,7 @@ def rebuild(rounds):
             times["dead"].append(batchyard(inventory, "rebuild", "-y", "worker-2", expect="a job ran on worker-2"))
     finally:
         destroy(inventory)
-    return "Rebuild one VM worker, against one VM's boot", times
+    return "Rebuild one VM worker, against one VM's boot", times, "1.5x"
 
 
 def lab_of_two(folder):
@@ -128,7 +74,7 @@ def site_check(rounds, folder):
             times["check"].append(batchyard(inventory, "site", "check", "two"))
     finally:
         destroy(inventory)
-    return "site check, against one VM's boot", times
+    return "site check, against one VM's boot", times, "2x"
 
 
 def migration(rounds, folder):
@@ -143,7 +89,7 @@ def migration(rounds, folder):
             times["floor"].append(timed("virsh", "-c", source, *back))
     finally:
         destroy(inventory)
-    return "Live migration over shared storage, against virsh", times
+    return "Live migration over shared storage, against virsh", times, "2x"
 
 
 def add_one(rounds, folder):
@@ -163,62 +109,47 @@ def add_one(rounds, folder):
     finally:
         for inventory in filter(Path.exists, inventories.values()):
             destroy(inventory)
-    return "Add one worker with scale, against a cluster of 2", times, 1.5
+    return "Add one worker with scale, against a cluster of 2", times, "1.5x"
 
 
-def no_change(rounds, nodes, folder):
-    inventory = folder / "many.py"
-    text = (REPOSITORY / "inventories/sclab.py").read_text()
-    inventory.write_text(text.replace('site="lab"', 'site="containers"').replace("count=2", f"count={nodes - 1}"))
-    times = {"floor": [], "pyinfra": [], "batchyard": []}
+def help_page(rounds):
+    times = {"pyinfra --help": [], "batchyard --help": []}
+    for _ in range(rounds):
+        for name, runs in times.items():
+            runs.append(timed(BIN / name.split()[0], "--help", expect="sage"))
+    return "The help page", times, "0.5x"
+
+
+def across(nodes, folder):
+    """One job that has a task on every worker."""
+    inventory = in_containers(nodes, folder)
     try:
-        batchyard(inventory, "up")
-        with LiveCluster(read_inventory(inventory)) as live:
-            hosts = [(machine.tags.address, machine.tags.host_key) for machine in live.observation.machines.values()]
-            given = {"control": str(live.lab.sockets / "control"), "key": str(live.login.file), "nodes": hosts}
-        unchanged = f"nothing differed on {nodes} nodes"
-        for _ in range(rounds):
-            times["floor"].append(timed(sys.executable, Path(__file__).with_name("floor.py"), json.dumps(given)))
-            times["pyinfra"].append(pyinfra(inventory, unchanged))
-            times["batchyard"].append(batchyard(inventory, "up", expect=unchanged))
+        times = {"up": [batchyard(inventory, "up")]}
+        job = f"runuser -u alice -- srun -D /tmp -N{nodes - 1} hostname | sort -u | wc -l"
+        times["the job"] = [batchyard(inventory, "exec", "head-1", job, expect=str(nodes - 1))]
     finally:
         destroy(inventory)
-    return f"No-change run, {nodes} containers", times
-
-
-def show(title, times, target=TARGET):
-    print(title)
-    for name, runs in times.items():
-        ratio = (
-            "" if name == "floor" else f"  {median(runs) / median(times['floor']):.2f}x the floor (target {target}x)"
-        )
-        print(
-            f"  {name:<10} median {median(runs):6.2f} s  ({min(runs):.2f} to {max(runs):.2f}, {len(runs)} runs){ratio}"
-        )
-    sys.stdout.flush()
+    return f"{nodes} containers come up, and run one job together", times, "it works"
 
 
 def main():
+    cases = {
+        "first-job": lambda: first_job(options.rounds, REPOSITORY / "inventories/sclab.py", "3 VMs", "1.5x"),
+        "first-job-100": lambda: first_job(options.rounds, in_containers(100, scratch), "100 containers", "2x"),
+        "rebuild": lambda: rebuild(options.rounds),
+        "add-one": lambda: add_one(3 * options.rounds, scratch),
+        "across-200": lambda: across(200, scratch),
+        "site-check": lambda: site_check(options.rounds, scratch),
+        "migrate": lambda: migration(options.rounds, scratch),
+        "help": lambda: help_page(5 * options.rounds),
+    }
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=["first-job", "no-change", "rebuild", "add-one", "site-check", "migrate"])
-    parser.add_argument("--rounds", type=int, default=3, help="on VMs; containers get three times as many")
-    parser.add_argument("--nodes", type=int, default=50)
+    parser.add_argument("--only", choices=cases, nargs="+", default=cases)
+    parser.add_argument("--rounds", type=int, default=3, help="quick cases get several times as many")
     options = parser.parse_args()
-    scratch = Path(tempfile.mkdtemp(prefix="bench-", dir=folders.private(folders.cache())))
-    os.environ |= {"BATCHYARD_CACHE": str(folders.cache()), "BATCHYARD_HOME": str(scratch / "home")}
-    try:
-        for name, measure in {
-            "first-job": lambda: first_job(options.rounds),
-            "no-change": lambda: no_change(3 * options.rounds, options.nodes, scratch),
-            "rebuild": lambda: rebuild(options.rounds),
-            "add-one": lambda: add_one(3 * options.rounds, scratch),
-            "site-check": lambda: site_check(options.rounds, scratch),
-            "migrate": lambda: migration(options.rounds, scratch),
-        }.items():
-            if options.only in (None, name):
-                show(*measure())
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)
+    with scratch_home() as scratch:
+        for name in options.only:
+            show(*cases[name]())
 
 
 if __name__ == "__main__":

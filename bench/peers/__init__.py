@@ -1,0 +1,1 @@
+"""The same work as batchyard's, for Ansible and for stock pyinfra."""
