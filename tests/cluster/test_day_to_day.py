@@ -172,7 +172,7 @@ def test_a_removed_user_loses_access_and_keeps_uid_and_home(cluster):
     cluster.batchyard("up")
     uid = cluster.on("worker-1", "id -u bob")
     cluster.on("worker-1", f"echo thesis >draft; mkdir -m700 .ssh; echo {public} >.ssh/authorized_keys", user="bob")
-    assert cluster.can_log_in(key, "bob", "worker-2")
+    assert cluster.can_log_in(key, "bob", "head-1")
     session = cluster.start(
         "ssh",
         "-F",

@@ -1,5 +1,7 @@
 """A cluster of workers only, which serves a second cluster's scheduler. The tests are steps, and run in order."""
 
+import re
+
 import pytest
 
 from batchsite import ROLES, SUBMIT
@@ -37,8 +39,8 @@ class Pair:
         )
         self.theirs.batchyard("up")
 
-    def declare(self, count=(1, 3), **more):
-        join = {"address": SERVER, "key": {"file": "private/munge.key"}, "peers": "10.9.0.0/24"}
+    def declare(self, count=(1, 3), queues=("batch",), **more):
+        join = {"address": SERVER, "key": {"file": "private/munge.key"}, "peers": "10.9.0.0/24", "queues": queues}
         join |= {"name": "head-1"} if self.system == "torque" else {}
         self.ours.declare(
             f'Pool("worker", roles=["{ROLES[self.system][1]}", "homes"], count={count})',
@@ -77,6 +79,17 @@ def test_a_name_that_the_server_has_is_not_taken_over(pair):
     assert "choose another names.pattern" in pair.ours.batchyard("up", status=1).stderr
     pair.ours.batchyard("down", "-y", "--delete-data", "trial")
     assert pair.listed() == ["worker-1"] and pair.their_own() == pair.before
+
+
+def test_a_worker_that_is_not_proven_gets_none_of_the_sites_jobs(pair):
+    ask = {"slurm": "sinfo -hN -n trial-worker-1 -o '%T %f'", "torque": "pbsnodes -a | grep -E 'state|properties'"}
+    if pair.system == "slurm":
+        pair.declare(queues=["trial"])
+        assert "slurm.join.queues does not name: batch" in pair.ours.batchyard("up", status=1).stderr
+        assert pair.theirs.on("head-1", ask["slurm"]) == "drained batchyard_trial"
+    pair.declare(verify={"account": "alice", "options": ["--no-such-option"]})
+    pair.ours.batchyard("up", status=1)
+    assert re.search("drained|offline", pair.theirs.on("head-1", ask[pair.system]))
 
 
 def test_workers_join_and_run_the_sites_jobs(pair):

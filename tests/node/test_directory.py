@@ -150,6 +150,7 @@ def test_wrong_settings_name_their_cause_and_logins_go_on(yard, campus, declare,
     yard.write("private/other.pem", certificates.authority("another"))
     declare(**change)
     assert text in yard.batchyard("up", status=1).stderr
+    yard.on("login-1", "rm /var/lib/sss/db/cache_*; systemctl reset-failed sssd; systemctl restart sssd")
     assert yard.can_log_in(campus.key, "dana", "login-1")
 
 
@@ -176,3 +177,10 @@ def test_a_new_member_gets_a_home_and_a_share_with_no_run(yard, campus):
     eventually(lambda: "physics|nina" in yard.on("head-1", shares) and "nina" in yard.on("head-1", "ls /home"), 200)
     assert {"physics|dana", "physics|paul", "others|alice"} <= set(yard.on("head-1", shares).split())
     assert yard.changes() == set()
+
+
+@pytest.mark.long
+def test_a_directory_that_is_dropped_leaves_no_password(yard):
+    yard.declare(*POOLS, site="here", users={"alice": {}})
+    yard.batchyard("up")
+    assert yard.on("login-1", "grep -rlF -f - /etc /run /var; :", stdin=served.BIND_PASSWORD) == ""

@@ -148,6 +148,19 @@ def test_queues_have_their_limits_and_settings_pass_through(yard):
     assert "MaxArraySize=77" in config and "nohold_on_prolog_fail,bf_continue" in config
 
 
+@pytest.mark.long
+def test_a_mistyped_plugin_or_user_is_named_and_the_scheduler_runs_on(yard):
+    declare(yard)
+    text = (yard.folder / yard.inventory).read_text()
+    yard.write(yard.inventory, text.replace("'MaxArraySize': 77", "'SchedulerType': 'sched/backfil'"))
+    assert "no plugin sched/backfil. It has: sched/backfill" in yard.batchyard("up", status=1).stderr
+    assert yard.on("head-1", "scontrol ping").endswith("UP")
+    declare(yard, accounts={**ACCOUNTS, "typo": {"users": ["alcie"]}})
+    assert "no user or group is named alcie" in yard.batchyard("up", status=1).stderr
+    declare(yard)
+    yard.batchyard("up")
+
+
 def test_a_job_has_a_scratch_folder_and_opens_its_worker_to_its_user(yard):
     assert not yard.can_log_in(yard.private, "alice", "worker-1")
     yard.on("login-1", "sbatch -w wn001", user="alice", stdin=WAITS.format("one"))

@@ -36,7 +36,7 @@ from yard import REPOSITORY
 HEAD, WORKER = 'Pool("head", roles=["slurm_server"])', 'Pool("worker", roles=["slurm_worker"])'
 LDAP = {"servers": "ldaps://ldap.example.org", "base": "dc=x", "allowed_groups": "physics"}
 HOME = {"source": "files:/home"}
-JOIN = {"join": {"address": "192.0.2.1", "key": {"file": "key"}}}
+JOIN = {"join": {"address": "192.0.2.1", "key": {"file": "key"}, "queues": ["trial"]}}
 JOINING = {"slurm": JOIN, "home": HOME, "users": {"al": {"uid": 2000}}, "verify": {"account": "al"}}
 SUM = "0" * 64
 VENDOR = "provider: lab\nimage: v\nimages: {{v: {{path: x, sha256: '" + SUM + "', os: {}}}}}"
@@ -110,7 +110,7 @@ def test_refusals(render, message, attributes):
     ("message", "pool", "attributes"),
     [
         ("name those as home.source", WORKER, {"slurm": JOIN}),
-        ("munge key is missing", WORKER, JOINING | {"slurm": {"join": {"address": "192.0.2.1"}}}),
+        ("munge key is missing", WORKER, JOINING | {"slurm": {"join": {"address": "192.0.2.1", "queues": ["a"]}}}),
         ("somebody else's", WORKER, JOINING | {"slurm": JOIN | {"queues": {"a": {}}}}),
     ],
 )

@@ -112,7 +112,20 @@ remove_user() {
     fi
 }
 
+# Whether a daemon that has only an init script starts at boot: S if so, K if not.
+relink() { # from to unit...
+    from=$1 to=$2
+    shift 2
+    for name; do
+        [ ! -e "/lib/systemd/system/$name.service" ] || continue
+        for link in /etc/rc[2-5].d/"$from"[0-9][0-9]"$name"; do
+            [ ! -L "$link" ] || mv "$link" "${link%/*}/${to}01$name"
+        done
+    done
+}
+
 stop_services() {
+    relink S K "$@"
     for unit; do
         systemctl stop -- "$unit" || [ $? = 5 ] # 5: there is no such unit
         systemctl disable --quiet --no-reload -- "$unit" 2>/dev/null || :
@@ -132,6 +145,7 @@ report_failed() {
 units() { # verb unit...
     verb=$1
     shift
+    relink K S "$@"
     systemctl "$verb" -- "$@" || { report_failed "$@" && exit 1; }
 }
 

@@ -17,6 +17,11 @@ from batchyard.ssh.link import line
 
 _FOLDER = NETWORK.rpartition("/")[0]
 _PRESET = "/run/systemd/system-preset/00-batchyard.preset"
+# No preset reaches a daemon that has only an init script. change.sh enables those that recipes declare.
+_QUIET_INIT_SCRIPTS = (
+    f"for link in $(find /etc/rc[2-5].d -name 'S*' -newer {_FOLDER}/apt.conf 2>/dev/null); do name=${{link##*/S??}}; "
+    "[ -e /lib/systemd/system/$name.service ] || mv $link ${link%/S*}/K01$name; done"
+)
 _TRUST = ("SSL_CERT_FILE", "CURL_CA_BUNDLE", "GIT_SSL_CAINFO", "PIP_CERT", "REQUESTS_CA_BUNDLE")
 
 
@@ -54,6 +59,7 @@ def _point_at(target: Target, url: str, quiet_daemons: bool) -> None:
     shared, also = {}, []
     if quiet_daemons:
         shared[_PRESET], environment["SYSTEMD_OFFLINE"] = "disable *", "1"
+        apt.append(f'DPkg::Post-Invoke:: "{_QUIET_INIT_SCRIPTS}";')
     if mirrors and not target.own_sources:
         shared[f"{_FOLDER}/sources.list"] = "\n".join(mirrors)
         apt.append(f'Dir::Etc::SourceList "{_FOLDER}/sources.list";')

@@ -33,8 +33,10 @@ def ready(live: LiveCluster, nodes: Collection[str], ledger: Ledger, outcome: Ou
         if batch := live.batch():
             with outcome.catching(live.head):
                 _prove_workers(live, batch, sound, ledger, outcome)
-                # A new machine that has failed, in its setup or its job, would fail the users' jobs too.
-                if failed := unproven(live, outcome.failures.keys() & set(nodes), ledger):
+            # A new machine that has failed, or could not be tried, would fail the users' jobs too.
+            doubtful = nodes if live.head in outcome.failures else outcome.failures.keys() & set(nodes)
+            with outcome.catching(live.head):
+                if failed := unproven(live, doubtful, ledger):
                     stop_admission(live, failed, "keep jobs off a machine that failed")
 
     def servers() -> None:
@@ -149,6 +151,7 @@ def _prove_workers(live: LiveCluster, batch: Batch, nodes: Collection[str], ledg
             if live.blueprint.joins and (
                 back := [n for n in set(workers) - set(ours) if n in states and states[n].awaits_us]
             ):
+                trial.submit([node for node in back if node in new and not states[node].has_jobs], first=True)
                 batch.resume(back)
                 ours |= dict.fromkeys(back)
             elif all(node in states and states[node].state != "down" for node in (*workers, *restarted)):

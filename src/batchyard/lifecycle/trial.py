@@ -46,6 +46,8 @@ class _InOwnHome:
 
     def fault(self, node: str) -> str:
         log = self._live.link(self._live.head).run(f"{as_user(PROOF_USER)} cat {self._stem}.{node}.log").text
+        if "prolog" in log:
+            return "its prolog failed; try the programs in /etc/batchyard/prolog.d there"
         return f"its answer did not reach the shared home{f': {last_lines(log, 3).strip()}' if log.strip() else ''}"
 
     def clear(self, nodes: Collection[str]) -> None:

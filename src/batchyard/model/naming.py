@@ -72,3 +72,7 @@ class HostNames:
             if number.isascii() and number.isdigit() and self.host(node := f"{pool}-{int(number)}") == host:
                 return node
         return None
+
+
+# The reason of the drain with which a worker joins an outside server. Its first words mark a drain as batchyard's.
+UNTRIED = "batchyard: to prove it"

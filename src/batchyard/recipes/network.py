@@ -54,6 +54,8 @@ def network(node: NodeView, settings: Settings) -> Yields:
     if settings.proxy:
         cluster, domain = node.cluster, node.settings["names"].domain
         own = ["localhost", "127.0.0.1", *cluster.subnets.values(), *([f".{domain}"] if domain else [])]
-        direct = ",".join(map(str, [*own, cluster.head.name, *settings.no_proxy]))
+        direct = ",".join(
+            map(str, dict.fromkeys([*own, *cluster.names.aliases(cluster.head.name), *settings.no_proxy]))
+        )
         yield environment(10, "network", proxy=settings.proxy, direct=direct)
         yield reaching(settings.proxy, "the proxy")

@@ -58,7 +58,8 @@ class Settings(Attributes):
             for taken in (*(f"/{name}" for name in _OURS), *(other for other in self.mounts if other != where)):
                 if f"{where}/".startswith(f"{taken}/") or taken.startswith(f"{where}/"):
                     advice = "for the homes, set home.source" if where == "/home" else "choose another mount point"
-                    raise ValueError(f"{where} and {taken} would lie in one another; {advice}")
+                    clash = "is the node's own" if where == taken else f"and {taken} would lie in one another"
+                    raise ValueError(f"{where} {clash}; {advice}")
         return self
 
 

@@ -1,12 +1,13 @@
 """Slurm. Workers are dynamic and configless: they join by themselves and fetch the server's settings."""
 
+import shlex
 from collections.abc import Iterator
 from ipaddress import IPv4Network
 
 from batchyard.model.blueprint import Profile
 from batchyard.model.checks import Listening, Port, Reaches, Succeeds
 from batchyard.model.errors import InputError, unknown
-from batchyard.model.naming import mark_of
+from batchyard.model.naming import UNTRIED, mark_of
 from batchyard.model.recipe import Yields, recipe
 from batchyard.model.resources import Command, Directory, File, Package, Resource, Service, Template
 from batchyard.model.schema import MIB
@@ -24,8 +25,7 @@ SERVER_PORT, WORKER_PORT = 6817, 6818
 # Each query costs by the size of Slurm's table of nodes, and another size needs a restart. Hence a few wide steps.
 _TABLE_SIZES = (1024, 4096, 16384)
 _CHECK = "/usr/local/sbin/check-slurm-conf"
-
-
+_CONFINED = "/usr/local/libexec/slurm-confined"
 _HEALTH = "/usr/local/libexec/slurm-health"
 _SRUN_PORTS = "60001-63000"
 
@@ -141,7 +141,9 @@ def worker(node: NodeView, settings: Settings) -> Yields:
     if join and not (join.key or node.settings["munge"].key):
         raise InputError("slurm.join.key: the server's munge key is missing")
     mark = [mark_of(node.cluster.name)] if join else []
-    facts = f"Feature={','.join(dict.fromkeys([node.pool, *settings.features, *mark]))}"
+    # At an outside server, the name of its pool may be a feature that draws jobs.
+    facts = f"Feature={','.join(dict.fromkeys([*(mark or [node.pool]), *settings.features]))}"
+    facts += f' State=DRAIN Reason="{UNTRIED}"' if join else ""
     facts += f" Gres=gpu:{node.gpus}" if node.gpus else ""
     if node.is_container:  # it would find its host's hardware
         facts += (
@@ -173,6 +175,9 @@ def worker(node: NodeView, settings: Settings) -> Yields:
     if not join:
         yield Listening(WORKER_PORT)
         return
+    yield Template(_CONFINED, "slurm/confined.sh.j2", mode=0o755, phase="install")
+    call = shlex.join(join.queues)
+    yield Command("serve only join.queues", run=f"{_CONFINED} 30 {call}", unless=f"{_CONFINED} 0 {call}")
     yield Reaches(str(join.address), join.port, "the outside slurmctld")
     yield Port(WORKER_PORT, guests=(IPv4Network(join.address),), purpose="the outside slurmctld")
     yield from repeating("fitness", "Keeps Slurm's jobs away while a file system is missing", _HEALTH, 10)

@@ -14,6 +14,9 @@ PORT = 6819
 _DATABASE = f"{STATE}/mariadb"
 _SCRIPT = "/usr/local/sbin/batchyard-slurm-accounts"
 _OTHERS = "others"
+_FIND = """while read -r kind name; do
+    getent "$kind" "$name" >/dev/null || { echo "no user or group is named $name, here or in a directory"; exit 1; }
+done"""
 
 
 @recipe("slurm.database", Settings)
@@ -46,8 +49,18 @@ def database(node: NodeView, settings: Settings) -> Yields:
     yield Listening(PORT)
 
 
+def _known_names(settings: Settings) -> Yields:
+    """Slurm takes a mistyped name without a word."""
+    accounts = settings.accounting.accounts.values() if settings.accounting else ()
+    rows = [f"group {group}" for each in (*settings.queues.values(), *accounts) for group in each.groups]
+    if rows := [*rows, *(f"passwd {user}" for account in accounts for user in account.users)]:
+        yield (names := File("/etc/batchyard/slurm-names", "".join(f"{row}\n" for row in dict.fromkeys(rows))))
+        yield Command("find the users and groups that slurm names", run=f"{_FIND} <{names.name}", on_change=[names])
+
+
 @recipe("slurm.accounts", Settings)
 def accounts(node: NodeView, settings: Settings) -> Yields:
+    yield from _known_names(settings)
     if not settings.accounting:
         return
     declared = {**settings.accounting.accounts}

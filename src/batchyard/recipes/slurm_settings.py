@@ -59,6 +59,9 @@ class Accounting(Attributes):
 
 
 class Join(jobs.Join):
+    queues: tuple[Line, ...] = Field(
+        min_length=1, description="Required. The partitions that may send jobs here. `watch` adds workers for them."
+    )
     port: int = Field(default=6817, ge=1, le=65535, description="That of its slurmctld.")
     files: tuple[str, ...] = Field(
         default=(),

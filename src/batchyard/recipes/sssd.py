@@ -15,7 +15,10 @@ from batchyard.recipes.network import reaching
 from batchyard.recipes.ssh import reload_sshd, sshd_settings
 
 SCRIPT = "/usr/local/sbin/batchyard-directory"
-_AUTHORITY, _PASSWORD = "/etc/sssd/pki/batchyard.pem", "/etc/batchyard/directory.password"
+_AUTHORITY, _PASSWORD = "/etc/batchyard/directory.pem", "/etc/batchyard/directory.password"
+# SSSD's own files are replaced only with settings that work, or its next start would lock everybody out.
+_CONFIG, _TRIED_AUTHORITY = "/etc/sssd/sssd.conf", "/etc/sssd/pki/batchyard.pem"
+_WORKS = f"[ ! -e {_CONFIG} ] || {SCRIPT} answers"
 # These would undo the verification of the server, or the list of allowed groups.
 _FIXED = """id_provider access_provider simple_allow_groups ldap_uri ldap_backup_uri ldap_default_authtok
     ldap_tls_reqcert ldap_id_use_start_tls ldap_auth_disable_tls_never_use_in_production"""
@@ -70,9 +73,9 @@ class Settings(Attributes):
         return self
 
 
-def _authority(node: NodeView, settings: Settings) -> str:
+def _authority(node: NodeView, settings: Settings, path: str) -> str:
     own = node.os.pick(debian="/etc/ssl/certs/ca-certificates.crt", el="/etc/pki/tls/certs/ca-bundle.crt")
-    return _AUTHORITY if settings.authority else own
+    return path if settings.authority else own
 
 
 def settings_file(node: NodeView) -> Template | None:
@@ -85,7 +88,7 @@ def settings_file(node: NodeView) -> Template | None:
         "servers": " ".join(settings.servers),
         "base": settings.base,
         "bind_dn": settings.bind_dn or "",
-        "authority": _authority(node, settings),
+        "authority": _authority(node, settings, _AUTHORITY),
         "allowed": ",".join(settings.allowed_groups),
         "user_class": more.get("ldap_user_object_class", "user" if is_ad else "posixAccount"),
         "group_class": more.get("ldap_group_object_class", "group" if is_ad else "posixGroup"),
@@ -120,13 +123,16 @@ def sssd(node: NodeView, settings: Settings) -> Yields:
     if not (known := settings_file(node)):
         return
     tools = list(_tools(node, settings, known))
+    if settings.authority:
+        tools.append(File(_TRIED_AUTHORITY, Supplied(settings.authority, certificates=True), validate=_WORKS))
     watched = [each for each in tools if isinstance(each, File | Template) and each.name != SCRIPT]
     keytab = settings.kerberos.keytab if settings.kerberos and node.is_entrance else None
     config = Template(
-        "/etc/sssd/sssd.conf",
+        _CONFIG,
         "sssd/sssd.conf.j2",
+        validate=_WORKS,
         settings=settings,
-        authority=_authority(node, settings),
+        authority=_authority(node, settings, _TRIED_AUTHORITY),
         own_home=not node.settings["home"].source,
         validates=bool(keytab),
         mode=node.os.pick(debian13=0o640, debian=0o600, el=0o600),  # each release of SSSD insists on its own
@@ -137,7 +143,8 @@ def sssd(node: NodeView, settings: Settings) -> Yields:
         config,
         Vetting(f"{SCRIPT} collisions", ("names.host", "names.server", "time")),
     )
-    yield Command("ask the directory", run=f"{SCRIPT} answers", on_change=watched)
+    # Its databases hold the bind password too.
+    yield Command("ask the directory", run=f"{SCRIPT} answers", on_change=watched, undo="rm -f /var/lib/sss/db/*.ldb")
     if node.os.family == "el":
         run, unless = "authselect select sssd --force", "authselect current --raw | grep -q ^sssd"
         yield from (Package("authselect"), Command("have logins ask SSSD", run=run, unless=unless))
@@ -158,4 +165,6 @@ def sssd(node: NodeView, settings: Settings) -> Yields:
     )
     yield from (logins, reload_sshd(node, "the directory", logins))
     found = shlex.join(["timeout", "30", "getent", "-s", "sss", "group", *settings.allowed_groups])
-    yield Succeeds("SSSD knows the allowed groups", found)
+    yield Succeeds(
+        "SSSD knows the allowed groups", f"{found} || {{ echo 'it lacks one; is the directory away?'; false; }}"
+    )

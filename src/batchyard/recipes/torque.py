@@ -7,7 +7,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from batchyard.model.checks import Listening, Port, Reaches, Succeeds
 from batchyard.model.errors import unknown
-from batchyard.model.naming import mark_of
+from batchyard.model.naming import UNTRIED, mark_of
 from batchyard.model.recipe import Yields, recipe
 from batchyard.model.resources import Build, Command, Directory, File, Package, Service, Template
 from batchyard.model.schema import MIB, HostName, Line, Size, matching
@@ -123,6 +123,7 @@ def _members(node: NodeView) -> Yields:
         clients=node.cluster.admitted(recipe="torque.client"),
         names=node.cluster.names,
         mark=mark_of(node.cluster.name) if node.cluster.joins else "",
+        untried=UNTRIED,
         phase="join",
     )
     return _through_qmgr(members, "members")
