@@ -5,6 +5,7 @@ from gevent import monkey
 monkey.patch_all()
 
 import argparse
+import time
 from pathlib import Path
 
 from batchyard.lifecycle import machines
@@ -54,6 +55,31 @@ def rebuild(rounds):
     finally:
         destroy(inventory)
     return "Rebuild one VM worker, against one VM's boot", times, "1.5x"
+
+
+def standby(rounds, folder):
+    """From the start of a cycle of `watch` to the job's first command."""
+    text = (REPOSITORY / "inventories/sclab.py").read_text().replace("count=2", "count=(0, 1), standby=1")
+    (inventory := folder / "standby.py").write_text(text)
+    times = {"floor": [], "job": []}
+    submit = "cd /home/alice && rm -f began && runuser -u alice -- sbatch --wrap 'touch began'"
+    lead = "until [ -e /home/alice/began ]; do sleep 0.2; done; stat -c %.3Y /home/alice/began; date +%s.%N"
+    try:
+        for _ in range(rounds):
+            batchyard(inventory, "up")
+            batchyard(inventory, "exec", "head-1", submit)
+            start = time.time()
+            batchyard(inventory, "watch", "--once", expect='"start"')
+            with LiveCluster(read_inventory(inventory), Silent()) as live, live.changing("bench"):
+                began, now = map(float, live.link(live.head).script(lead, "tell the time").split())
+                times["job"].append(began - now + time.time() - start)
+                machines.remove(live, ["worker-1"])
+            times["floor"].append(boot_floor(inventory))
+            batchyard(inventory, "up")
+            batchyard(inventory, "scale", "-y", "worker", 0)
+    finally:
+        destroy(inventory)
+    return "A job starts on a standby VM, against one VM's boot", times, "0.5x"
 
 
 def lab_of_two(folder):
@@ -137,6 +163,7 @@ def main():
         "first-job": lambda: first_job(options.rounds, REPOSITORY / "inventories/sclab.py", "3 VMs", "1.5x"),
         "first-job-100": lambda: first_job(options.rounds, in_containers(100, scratch), "100 containers", "2x"),
         "rebuild": lambda: rebuild(options.rounds),
+        "standby": lambda: standby(options.rounds, scratch),
         "add-one": lambda: add_one(3 * options.rounds, scratch),
         "across-200": lambda: across(200, scratch),
         "site-check": lambda: site_check(options.rounds, scratch),

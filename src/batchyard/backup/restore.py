@@ -6,11 +6,12 @@ from typing import Any
 
 from batchyard.backup.restic import Repository, Restic, lent
 from batchyard.backup.save import TAG
+from batchyard.lifecycle.carry import bare_head, carry_out, check
 from batchyard.lifecycle.decide import decide
 from batchyard.lifecycle.down import destroy_machines
 from batchyard.lifecycle.live import LiveCluster
 from batchyard.lifecycle.outcome import Outcome
-from batchyard.lifecycle.up import Confirm, bare_head, carry_out, check, refuse
+from batchyard.lifecycle.up import Confirm, refuse
 from batchyard.model.errors import BatchyardError, InputError, listed
 from batchyard.model.layout import in_natural_order
 from batchyard.model.view import DATA, PROOF_USER, STATE

@@ -4,7 +4,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from batchyard.converge.compare import Change
-from batchyard.lifecycle import images
+from batchyard.lifecycle import images, standby
 from batchyard.lifecycle.deploys import load_deploys
 from batchyard.lifecycle.live import LiveCluster
 from batchyard.lifecycle.outcome import MACHINE
@@ -84,7 +84,8 @@ def decide(
         except InputError as error:
             lacking.append(str(error))
     notes = _pending(live, [node for node in nodes if node not in create]) + live.renderer.misspelt_overrides()
-    surplus = [node for node in live.surplus if only is None or node in remove]
+    kept = set(standby.standing_by(live))
+    surplus = [node for node in live.surplus if (only is None and node not in kept) or node in remove]
     unknown = [node for node in live.observation.unknown if node in chosen or node in surplus]
     removable = [node for node in surplus if live.state(node) != "unknown"]
     notes += [*live.observation.problems, *crowded(live)]

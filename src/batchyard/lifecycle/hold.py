@@ -7,13 +7,13 @@ from contextlib import suppress
 from batchyard.batch.protocol import OURS, UNFIT
 from batchyard.converge.compare import Change
 from batchyard.lifecycle import proof
+from batchyard.lifecycle.carry import carry_out
 from batchyard.lifecycle.decide import decide
 from batchyard.lifecycle.drain import await_any, occupied
 from batchyard.lifecycle.live import LiveCluster
 from batchyard.lifecycle.lock import operator
 from batchyard.lifecycle.outcome import Outcome
 from batchyard.lifecycle.rebuild import require_members
-from batchyard.lifecycle.up import carry_out
 from batchyard.model.errors import BatchyardError, InputError, listed
 from batchyard.ssh.link import UnreachableError
 

@@ -74,13 +74,23 @@ def power_on(
     return tasks
 
 
-def _shut_down(live: LiveCluster, node: str) -> None:
+def suspend(live: LiveCluster, node: str) -> None:
+    """Save an idle machine to disk or, where that cannot work, shut it down. Lustre evicts a client that sleeps."""
+    profile = live.blueprint.slots[node]
+    live.lock.check()
+    live.journal.note("suspended", node)
+    if profile.pool.gpus or "lustre.client" in profile.recipes or not live.sites.of(node).save(node):
+        _shut_down(live, node, gently=True)
+    live.progress.step(node, "standing by", last=True)
+
+
+def _shut_down(live: LiveCluster, node: str, *, gently: bool = False) -> None:
     """So that all it wrote is on its volumes. A worker's jobs get no signal, which would end them as failed."""
     live.progress.step(node, "shutting down")
     profile = live.blueprint.slots.get(node)
     try:
         (link := live.link(node)).client(patience=3)
-        if profile and profile.is_worker and not profile.is_head:
+        if profile and profile.is_worker and not (profile.is_head or gently):
             link.script("sync", "write out its volumes", POWER_OFF_SECONDS)
             return
         link.script("sync; systemctl --no-block start poweroff.target", "shut down")
@@ -90,6 +100,8 @@ def _shut_down(live: LiveCluster, node: str) -> None:
         with suppress(BatchyardError):
             live.sites.of(node).shut_down(node)
     if not any(live.sites.of(node).state(node) != "running" for _ in polls(seconds, 0.1)):
+        if gently:
+            raise BatchyardError(f"{node} did not shut down in {seconds} s")
         live.progress.say(f"{node} did not shut down in {seconds} s, so its power is cut.")
 
 

@@ -4,10 +4,12 @@ from collections.abc import Collection
 from typing import Any
 
 from batchyard.converge.compare import Change
+from batchyard.lifecycle.carry import bare_head, carry_out
 from batchyard.lifecycle.decide import decide
 from batchyard.lifecycle.live import LiveCluster
 from batchyard.lifecycle.outcome import MACHINE, Outcome
-from batchyard.lifecycle.up import Confirm, bare_head, carry_out, refuse
+from batchyard.lifecycle.standby import standing_by
+from batchyard.lifecycle.up import Confirm, refuse
 from batchyard.model.errors import BatchyardError, InputError, listed
 from batchyard.model.layout import in_natural_order
 from batchyard.providers.protocol import Migrating, Provider
@@ -59,10 +61,13 @@ def evacuate(live: LiveCluster, host: str) -> Outcome:
     live.require_made()
     with live.changing(f"evacuate {host}"):
         provider = _migrating(_owner_of(live, host))
-        provider.plan_moves(nodes := in_natural_order(provider.nodes_on(host)), None)
+        spare = set(standing_by(live)).intersection(provider.nodes_on(host)).difference(live.running)
+        provider.plan_moves(nodes := in_natural_order(set(provider.nodes_on(host)) - spare), None)
         live.sites.open()
         provider.set_closed(host, closed=True)
         outcome = _move(live, provider, nodes, None)
+        if spare:  # a saved machine cannot move, and holds nothing
+            outcome.add(carry_out(live, decide(live, [], remove=spare)))
     outcome.notes.append(f"{host} gets no new nodes until: batchyard evacuate --undo {host}")
     return outcome
 

@@ -7,10 +7,11 @@ from batchyard.converge.compare import Change, compare
 from batchyard.converge.diffs import with_diffs
 from batchyard.converge.ledger import Ledger
 from batchyard.converge.probe import Seen, probe
+from batchyard.lifecycle import standby
 from batchyard.lifecycle.decide import decide
 from batchyard.lifecycle.deploys import run_deploys
 from batchyard.lifecycle.live import LiveCluster
-from batchyard.lifecycle.outcome import Outcome
+from batchyard.lifecycle.outcome import MACHINE, Outcome
 from batchyard.model.errors import BatchyardError, InputError
 from batchyard.model.resources import BAKED, PHASES, File, Group, Phase, User
 from batchyard.tasks import Task, each
@@ -77,6 +78,8 @@ def plan(live: LiveCluster, only: Collection[str] | None = None, *, diffs: bool 
 
     for node in (*decision.servers, *decision.nodes, *decision.remove):
         outcome.changes[node] = decision.machine_changes(node)
+    for node in standby.lacking(live) if only is None else ():
+        outcome.changes[node] = [Change(MACHINE, "create", "to stand by")]
     with live.as_if_gone(decision.remove):
         each([*decision.servers, *decision.nodes], look, AT_ONCE)
     if refusal := decision.refusal:

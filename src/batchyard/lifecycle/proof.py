@@ -148,9 +148,8 @@ def _prove_workers(live: LiveCluster, batch: Batch, nodes: Collection[str], ledg
         batch.resume(ours)
         for waited in polls(_join_seconds(live), 0.3):
             states = batch.workers() if waited or ours else states
-            if live.blueprint.joins and (
-                back := [n for n in set(workers) - set(ours) if n in states and states[n].awaits_us]
-            ):
+            late = [node for node in workers if node not in ours and (live.blueprint.joins or node not in new)]
+            if back := [node for node in late if node in states and states[node].awaits_us]:
                 trial.submit([node for node in back if node in new and not states[node].has_jobs], first=True)
                 batch.resume(back)
                 ours |= dict.fromkeys(back)

@@ -9,12 +9,13 @@ from batchyard import folders
 from batchyard.batch.protocol import OURS
 from batchyard.converge.compare import Change
 from batchyard.lifecycle import images, machines
+from batchyard.lifecycle.carry import carry_out, check
 from batchyard.lifecycle.decide import decide
 from batchyard.lifecycle.drain import PATIENT_SECONDS, as_they_empty, stop_admission
 from batchyard.lifecycle.live import LiveCluster
 from batchyard.lifecycle.outcome import MACHINE, Outcome
 from batchyard.lifecycle.plan import AT_ONCE
-from batchyard.lifecycle.up import Confirm, carry_out, check, refuse
+from batchyard.lifecycle.up import Confirm, refuse
 from batchyard.lifecycle.vitals import ask, note_failures
 from batchyard.model.errors import BatchyardError, InputError, listed
 from batchyard.providers.boot import plain_console

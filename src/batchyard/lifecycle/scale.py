@@ -4,11 +4,14 @@ from collections.abc import Collection, Mapping, Sequence
 
 from batchyard.batch.protocol import Worker
 from batchyard.converge.compare import Change
+from batchyard.lifecycle.carry import carry_out
 from batchyard.lifecycle.decide import decide
 from batchyard.lifecycle.drain import PATIENT_SECONDS, as_they_empty
+from batchyard.lifecycle.elastic import intend
 from batchyard.lifecycle.live import LiveCluster
 from batchyard.lifecycle.outcome import MACHINE, Outcome
-from batchyard.lifecycle.up import Confirm, carry_out, check, refuse
+from batchyard.lifecycle.standby import standing_by
+from batchyard.lifecycle.up import Confirm, refuse
 from batchyard.model.cluster import Pool
 from batchyard.model.errors import InputError, listed, unknown
 from batchyard.model.layout import pool_of
@@ -53,20 +56,6 @@ def choose_members(
     return [node for node in slots if node in chosen]
 
 
-def checked_intent(live: LiveCluster, add: Collection[str], give_up: Collection[str]) -> dict[str, tuple[str, ...]]:
-    """The record's fields for who is to come and go, or a refusal."""
-    members, leaving = {*live.members, *add}.difference(give_up), {*live.record.leaving, *give_up}.difference(add)
-    fields = {"members": tuple(sorted(members)), "leaving": tuple(sorted(leaving))}
-    with live.supposing(**fields):
-        check(live, add)
-    return fields
-
-
-def intend(live: LiveCluster, add: Collection[str], give_up: Collection[str]) -> None:
-    """Once it is recorded, any later `up` can finish the work."""
-    live.amend(**checked_intent(live, add, give_up))
-
-
 def scale(
     live: LiveCluster, name: str, size: int, *, confirm: Confirm = refuse, timeout: float = PATIENT_SECONDS
 ) -> Outcome:
@@ -85,13 +74,14 @@ def scale(
         workers = live.monitor.look().fresh().workers if shrinking else {}
         states = {node: machine.state for node, machine in live.observation.machines.items()}
         chosen = choose_members(pool.slots, set(members), size, states, workers, {live.head, *live.record.drained})
-        going = [node for node in (*members, *live.surplus) if pool_of(node) == name and node not in chosen]
+        staying = {*chosen, *standing_by(live)}
+        going = [node for node in (*members, *live.surplus) if pool_of(node) == name and node not in staying]
         if doomed := [node for node in going if node in states]:
             confirm(f"This destroys {listed(doomed)}, once no job runs there.")
         coming = [node for node in chosen if node not in members or node not in states]
         intend(live, coming, going)
         outcome = Outcome()
-        for node in states.keys() & coming:
+        for node in filter(lambda node: states.get(node) == "running", coming):
             outcome.changes[node].append(Change(MACHINE, "keep", "it was to go"))
         if coming or not doomed:
             outcome.add(carry_out(live, decide(live, coming)))

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from batchyard.batch.protocol import Worker
+from batchyard.lifecycle import standby
 from batchyard.lifecycle.live import LiveCluster
 from batchyard.model import query
 from batchyard.model.errors import BatchyardError
@@ -48,7 +49,7 @@ def status(live: LiveCluster) -> tuple[list[NodeStatus], list[str]]:
         except BatchyardError as error:
             problems.append(f"{error}\nIf the head is not just starting, run: batchyard up")
 
-    surplus, now = set(live.surplus), time.time()
+    surplus, spare, now = set(live.surplus), set(standby.standing_by(live)), time.time()
 
     def row(node: str) -> NodeStatus:
         machine, profile = live.observation.machines.get(node), live.blueprint.slots.get(node)
@@ -60,6 +61,8 @@ def status(live: LiveCluster) -> tuple[list[NodeStatus], list[str]]:
                 batch = "down"
             else:
                 batch, reason = ("unknown", reason) if workers is None else (worker.state, reason or worker.reason)
+        if node in spare:
+            reason = standby.REASON
         if node in live.observation.unknown:
             reason = live.observation.unknown[node]
         record = live.observation.record

@@ -1,19 +1,14 @@
 """Makes a cluster what its inventory declares, and proves that it works."""
 
-from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Collection
 
-from batchyard.converge.ledger import Ledger
-from batchyard.lifecycle import images, machines, proof
-from batchyard.lifecycle.access import refresh_known_hosts
-from batchyard.lifecycle.decide import Decision, decide
-from batchyard.lifecycle.drain import write_off
+from batchyard.lifecycle.carry import carry_out, check
+from batchyard.lifecycle.decide import decide
+from batchyard.lifecycle.elastic import keep_standby
 from batchyard.lifecycle.live import LiveCluster
 from batchyard.lifecycle.outcome import Outcome
-from batchyard.lifecycle.plan import AT_ONCE, expected_ledger, ledger_gaps
-from batchyard.lifecycle.run import Run
-from batchyard.model.errors import BatchyardError, InputError, listed
-from batchyard.ssh.link import UnreachableError
+from batchyard.lifecycle.plan import AT_ONCE
+from batchyard.model.errors import InputError, listed
 
 Confirm = Callable[[str], None]
 
@@ -36,92 +31,7 @@ def up(
         decision = decide(live, only)
         if decision.remove:
             confirm(f"This destroys {listed(decision.remove)}, which {live.name} is no longer to have.")
-        return carry_out(live, decision, diffs=diffs, at_once=at_once)
-
-
-def check(live: LiveCluster, only: Collection[str] | None, replacing: Collection[str] = ()) -> Decision:
-    """Refuse all that is known not to work, before anything is touched."""
-    if lacking := (decision := decide(live, only, replacing=replacing)).refusal:
-        raise lacking
-    ledger_gaps(live, Ledger())
-    if replacing and live.state(live.head) == "running":
-        _refuse_moved_uids(live)
-        system = live.blueprint.slots[live.head].system
-        moves = live.head in replacing and live.topology.head.profile.system != system
-        if moves and (batch := live.batch()) and (bar := batch.bars_another_system()):
-            raise InputError(f"{live.head} cannot become {system.name} yet: {bar}")
-    return decision
-
-
-def _start(live: LiveCluster, decision: Decision, *, upgrading: bool = False, diffs: bool = False) -> Run:
-    if lacking := decision.refusal:
-        raise lacking
-    settled, outcome = images.settle(live, decision.create), Outcome(notes=list(decision.notes))
-    outcome.failures = {node: live.unknown_error(node) for node in decision.unknown}
-    if live.state(live.head) == "running":
-        with suppress(BatchyardError):  # a worker that has restarted also settles its jobs by itself, if later
-            write_off(live, decision.start, "prove it, as it was off", outcome)
-    with live.claiming() as is_new:
-        decision = decide(live, decision.only) if is_new else decision
-        return Run(
-            live, decision, machines.power_on(live, decision, settled, upgrading=upgrading), outcome, diffs, upgrading
-        )
-
-
-@contextmanager
-def _leaving_nothing_in_vain(live: LiveCluster) -> Iterator[None]:
-    """A new cluster that gets not one machine, as under a full quota, is taken back whole. It has no data yet."""
-    is_new = not live.observation.record
-    try:
-        yield
-    finally:
-        if is_new and not (live.observation.machines or live.blueprint.site.borrows):
-            with suppress(BatchyardError):
-                live.look()
-                if live.observation.record and not (live.observation.machines or live.observation.unknown):
-                    live.journal.discard()
-                    live.sites.release(delete_data=True)
-                    live.look()
-
-
-def carry_out(
-    live: LiveCluster,
-    decision: Decision,
-    *,
-    upgrading: bool = False,
-    diffs: bool = False,
-    at_once: int = AT_ONCE,
-) -> Outcome:
-    """The work of `up`, for a caller that holds the lock."""
-    if decision.only is None and decision.create and live.state(live.head) == "running":
-        _refuse_moved_uids(live)
-    with _leaving_nothing_in_vain(live):
-        run = _start(live, decision, upgrading=upgrading, diffs=diffs)
-        for nodes in run.waves(at_once):
-            _prove(live, run, nodes)
-    run.remove_surplus()
-    refresh_known_hosts(live)
-    return run.outcome
-
-
-def _prove(live: LiveCluster, run: Run, nodes: list[str]) -> None:
-    if isinstance(refusal := run.outcome.failures.get(live.head), InputError):
-        raise refusal  # by the ledger, before any node was configured
-    if run.ledger is not None:
-        proof.ready(live, nodes, run.ledger, run.outcome)
-    proven = set(run.outcome.proven)
-    for node in nodes:
-        if node not in run.outcome.failures and (run.outcome.changes[node] or node in proven):
-            live.journal.note("ready", node)
-
-
-def bare_head(live: LiveCluster) -> None:
-    """Have the head running with its volumes mounted. On a new machine, nothing else is started."""
-    _start(live, decide(live, [live.head])).install(live.head)
-
-
-def _refuse_moved_uids(live: LiveCluster) -> None:
-    try:
-        expected_ledger(live)
-    except UnreachableError:
-        return  # it may still be booting; the run waits for it
+        outcome = carry_out(live, decision, diffs=diffs, at_once=at_once)
+        if only is None and not outcome.failures:
+            outcome.add(keep_standby(live))
+        return outcome

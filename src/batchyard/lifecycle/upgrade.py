@@ -5,13 +5,14 @@ from collections.abc import Collection, Mapping
 
 from batchyard.batch.protocol import Worker
 from batchyard.lifecycle import images
+from batchyard.lifecycle.carry import carry_out, check
 from batchyard.lifecycle.decide import decide
 from batchyard.lifecycle.drain import PATIENT_SECONDS
 from batchyard.lifecycle.editions import Upgraded, baked, rolled_back
 from batchyard.lifecycle.live import LiveCluster
 from batchyard.lifecycle.rebuild import Replacement
 from batchyard.lifecycle.scale import pool_named
-from batchyard.lifecycle.up import Confirm, carry_out, check, refuse
+from batchyard.lifecycle.up import Confirm, refuse
 from batchyard.model.errors import BatchyardError, InputError, listed
 from batchyard.model.layout import in_natural_order, pool_of
 from batchyard.providers.stored import PoolImages

@@ -63,6 +63,7 @@ class Pool(Declaration):
     name: Name
     roles: tuple[str, ...] = ()
     count: Annotated[tuple[int, int], BeforeValidator(_bounds)] = (1, 1)
+    standby: int = Field(default=0, ge=0)
     cpus: int = Field(default=1, ge=1, le=1024)
     gpus: int = Field(default=0, ge=0, le=16)
     memory: Size = Field(default="1G")  # type: ignore[assignment]
@@ -72,6 +73,12 @@ class Pool(Declaration):
     site: str | None = None
     apart: Annotated[str | None, BeforeValidator(_group)] = None
     attributes: dict[str, Any] = Field(default_factory=dict)
+
+    @model_validator(mode="after")
+    def _has_room_to_stand_by(self) -> Self:
+        if self.standby > (spare := self.count[1] - self.count[0]):
+            raise ValueError(f"standby={self.standby} needs as many slots above the least count, which are {spare}")
+        return self
 
     @property
     def group(self) -> str:

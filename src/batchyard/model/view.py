@@ -120,7 +120,8 @@ class ClusterView:
 
     def admitted(self, *, recipe: str | None = None) -> list[Peer]:
         """For a server's list of members: those of `all`, and the machines that are still to be removed."""
-        return [*(Peer(node.name, node.address) for node in self.all(recipe=recipe)), *self._topology.leaving]
+        peers = [*(Peer(node.name, node.address) for node in self.all(recipe=recipe)), *self._topology.leaving]
+        return sorted(peers, key=lambda peer: (len(peer.name), peer.name))  # so that none moves as it leaves or returns
 
     def one(self, *, role: str | None = None, recipe: str | None = None) -> Node:
         """The only such node. This recipe's services wait for it."""

@@ -102,6 +102,11 @@ def _check_site(site: Site, home: Site, cluster: Cluster, profiles: list[Profile
         )
     for pool in (profile.pool for profile in profiles if profile.pool.gpus and not site.has_gpus):
         raise InputError(f'{pool.source.at()}: name the "flavours" that have GPUs in {site.source.at()}')
+    for profile in (profile for profile in profiles if profile.pool.standby):
+        if site.borrows or profile.volumes or not profile.is_worker:
+            raise InputError(
+                f'{profile.pool.source.at()}: "standby" is for workers with no volumes, on machines that batchyard makes'
+            )
     if site is home:
         return
     if site.embedded != home.embedded:

@@ -196,6 +196,10 @@ class Provider(ABC, Generic[S]):
     def shut_down(self, node: str) -> None:
         """Press the power button."""
 
+    def save(self, node: str) -> bool:
+        """Stop it with its memory on disk, so that `start` goes on from there. False if the site cannot."""
+        return False
+
     def keep_disk(self, node: str, label: str) -> str:
         """Cut the power, and copy the system disk to a volume of the cluster's. Says where, or "" if it is gone."""
         raise InputError(f"--keep-disk does not work at a site of {self.site.provider}, so {node} was left as it is")

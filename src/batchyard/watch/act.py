@@ -6,13 +6,13 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from batchyard.lifecycle import images, machines, proof
+from batchyard.lifecycle.carry import carry_out, check
 from batchyard.lifecycle.decide import decide
-from batchyard.lifecycle.drain import drain, occupied, stop_admission, write_off
+from batchyard.lifecycle.drain import drain, stop_admission, write_off
+from batchyard.lifecycle.elastic import checked_intent, intend, keep_standby, retire
 from batchyard.lifecycle.live import LiveCluster
 from batchyard.lifecycle.outcome import Outcome
 from batchyard.lifecycle.rebuild import Replacement
-from batchyard.lifecycle.scale import checked_intent, intend
-from batchyard.lifecycle.up import carry_out, check
 from batchyard.model.errors import BatchyardError
 from batchyard.model.layout import pool_of
 from batchyard.providers.protocol import NoRoomError
@@ -33,8 +33,9 @@ def act(live: LiveCluster, orders: Orders, memory: Memory) -> Iterator[tuple[str
         "rebuild": lambda live, nodes: _replace(live, nodes, FAILING, 0),
         "mend": _converge,
         "restore": _converge,
-        "remove": _remove,
+        "remove": lambda live, nodes: retire(live, nodes, IDLE),
         "start": _start,
+        "stock": _stock,
         "renew": lambda live, nodes: _replace(live, nodes, OLD, 0),
     }
     for action, step in steps.items():
@@ -43,7 +44,7 @@ def act(live: LiveCluster, orders: Orders, memory: Memory) -> Iterator[tuple[str
             outcome = Outcome()
             with outcome.catching(*nodes):
                 outcome.add(step(live, nodes))
-            if action in ("start", "renew"):
+            if action in ("start", "stock", "renew"):
                 _note_setbacks(live, nodes, outcome, memory)
             yield action, nodes, outcome
     if orders.tidy:
@@ -98,15 +99,9 @@ def _replace(live: LiveCluster, nodes: list[str], purpose: str, drain_seconds: f
     return outcome
 
 
-def _remove(live: LiveCluster, nodes: list[str]) -> Outcome:
-    stop_admission(live, nodes, IDLE)
-    busy, members = occupied(live, nodes, queues=True), set(live.members)
-    live.scheduler().resume([node for node in busy if node in members])
-    outcome = Outcome(notes=[f"A job has just started on {node}, so it stays." for node in busy])
-    if empty := [node for node in nodes if node not in busy]:
-        intend(live, [], empty)
-        outcome.add(carry_out(live, decide(live, [], remove=empty)))
-    return outcome
+def _stock(live: LiveCluster, nodes: list[str]) -> Outcome:
+    checked_intent(live, nodes, [])  # a full site is a setback
+    return keep_standby(live)
 
 
 def _start(live: LiveCluster, nodes: list[str]) -> Outcome:

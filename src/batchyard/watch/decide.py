@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from batchyard.batch.protocol import OURS, Demand, Job
 from batchyard.lifecycle.vitals import may_run_jobs
 from batchyard.model.errors import listed
+from batchyard.model.layout import pool_of
 from batchyard.watch.demand import Room, workers_for
 from batchyard.watch.world import Memory, NodeFacts, Trouble, World
 
@@ -25,6 +26,7 @@ class Orders:
     rebuild: list[str] = field(default_factory=list)
     fence: list[str] = field(default_factory=list)  # rebuilt at once: what runs there has been queued again already
     give_up: list[str] = field(default_factory=list)
+    stock: list[str] = field(default_factory=list)  # new standby workers
     renew: list[str] = field(default_factory=list)
     remove: list[str] = field(default_factory=list)
     drain: list[str] = field(default_factory=list)
@@ -83,6 +85,8 @@ class _Cycle:
             self._grow(workers)
             self._shrink()
             self._renew()
+            if not (self._orders or any(node.looks_wrong for node in self._ours)):
+                self._orders.stock = [node for node in world.lacking_standby if self._may_try(pool_of(node))]
         removed = set(self._orders.remove)
         self._orders.resume = [
             node.name
@@ -196,6 +200,8 @@ class _Cycle:
             pool.name: [name for number in range(1, pool.most + 1) if (name := f"{pool.name}-{number}") not in taken]
             for pool in growing
         }
+        for node in (node for node in self._world.nodes if node.standby and node.pool in free and not node.held_back):
+            free[node.pool].insert(0, node.name)
         demands = (demand for demand in self._queued if demand not in passed_over)
         self._orders.start = workers_for(demands, map(self._room, usable), growing, free) if growing else []
 
@@ -203,7 +209,8 @@ class _Cycle:
         """Enough idle workers stay for any queued job that fits them, or they would only be started again."""
         for node in self._world.nodes:
             draining = node.worker and node.worker.state == "draining" and self._has_jobs(node)
-            if node.leaving and node.is_worker and node.machine != "unknown" and not (node.precious or node.held_back):
+            stays = node.precious or node.held_back or node.standby
+            if node.leaving and node.is_worker and node.machine != "unknown" and not stays:
                 if not self._has_jobs(node) or node.machine != "running":
                     self._orders.remove.append(node.name)
                 elif not draining:

@@ -9,7 +9,7 @@ from pydantic import ValidationError
 
 from batchyard.batch.monitor import Snapshot
 from batchyard.converge import ledger as ledgers
-from batchyard.lifecycle import proof
+from batchyard.lifecycle import proof, standby
 from batchyard.lifecycle.live import LiveCluster
 from batchyard.lifecycle.vitals import ask, confirm_deaths
 from batchyard.model.blueprint import Profile
@@ -36,7 +36,7 @@ def look(live: LiveCluster) -> World:
     profiles = {profile.pool.name: profile for profile in slots.values()}
     now = live.monitor.look() if system else Snapshot()
     members, surplus = live.members, live.surplus
-    leaving = set(surplus)
+    leaving, spare = set(surplus), set(standby.standing_by(live))
     unproven, untidy = set[str](), False
     if not now.stale:
         if (ledger := ledgers.read(live.link(live.head))) is None:
@@ -59,6 +59,7 @@ def look(live: LiveCluster) -> World:
             precious=bool(profile.volumes or (tags and tags.volumes)),
             drained=node in live.record.drained,
             leaving=node in leaving,
+            standby=node in spare and live.state(node) == "stopped",
             proven=node not in unproven,
             made=tags.made if tags else 0,
             cores=size.cpus,
@@ -66,7 +67,7 @@ def look(live: LiveCluster) -> World:
         )
 
     nodes = [facts(node) for node in (*members, *surplus) if pool_of(node) in profiles]
-    suspects = [node.name for node in nodes if node.looks_wrong and not node.held_back and not now.stale]
+    suspects = [node.name for node in nodes if node.looks_wrong and not (node.held_back or node.standby or now.stale)]
     vitals = confirm_deaths(live, ask(live, suspects), now.workers)
     return World(
         time.time(),
@@ -79,6 +80,7 @@ def look(live: LiveCluster) -> World:
         slots[live.head].settings["watch"].dead_share,
         now.stale,
         untidy,
+        standby.lacking(live),
     )
 
 

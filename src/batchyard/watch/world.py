@@ -37,6 +37,7 @@ class NodeFacts:
     precious: bool = False  # the head, or a node with volumes
     drained: bool = False  # by `batchyard drain`
     leaving: bool = False
+    standby: bool = False
     proven: bool = True
     made: float = 0
     cores: int = 1
@@ -65,6 +66,7 @@ class World:
     dead_share: float
     stale: str = ""
     untidy: bool = False  # a server still lists a node that is gone
+    lacking_standby: Sequence[str] = ()
 
 
 class Trouble(BaseModel):

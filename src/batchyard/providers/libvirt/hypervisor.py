@@ -201,6 +201,10 @@ class Hypervisor:
             domain.shutdown()
 
     @remote
+    def save(self, node: str) -> None:
+        self.domain(node).managedSave()
+
+    @remote
     def resume(self, node: str) -> None:
         self.domain(node).resume()
 

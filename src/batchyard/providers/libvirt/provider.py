@@ -242,6 +242,10 @@ class Hypervisors(Provider[H]):
     def shut_down(self, node: str) -> None:
         self._host_of(node).shut_down(node)
 
+    def save(self, node: str) -> bool:
+        self._host_of(node).save(node)
+        return True
+
     def grow(self, shape: Shape) -> None:
         machine = self._found.machines.get(shape.node)
         host = self._found.placement.hosts.get(shape.node, self.hosts.answering[0])
