@@ -167,9 +167,11 @@ class Slurm:
         workers = parse_workers(
             text, cache(lambda: {n for job in (self.jobs() if jobs is None else jobs) for n in job.nodes})
         )
-        # An outside server may not take a node back by itself.
+        # An outside server may not take a node back by itself. And 22.05 drops the reason of a node that joins drained.
         back = [
-            name for name, worker in workers.items() if self._mark and not worker.silent and worker.reason in _WAS_AWAY
+            name
+            for name, worker in workers.items()
+            if self._mark and not worker.silent and worker.reason in (*_WAS_AWAY, "it is drained")
         ]
         return workers | {name: replace(workers[name], reason=f"{OURS}{workers[name].reason}") for name in back}
 
