@@ -105,7 +105,7 @@ def _check_site(site: Site, home: Site, cluster: Cluster, profiles: list[Profile
     for profile in (profile for profile in profiles if profile.pool.standby):
         if site.borrows or profile.volumes or not profile.is_worker:
             raise InputError(
-                f'{profile.pool.source.at()}: "standby" is for workers with no volumes, on machines that batchyard makes'
+                f'{profile.pool.source.at()}: "standby" is for workers with no volumes, and not for existing machines'
             )
     if site is home:
         return
