@@ -128,7 +128,7 @@ class Script:
         self._call("doing", "enable the services")
         self._call_for([name for name, state in states.items() if "masked" in state.enabled], "systemctl", "unmask")
         disabled = [name for name, state in states.items() if state.enabled in NOT_ENABLED]
-        self._call_for(disabled, "systemctl", "enable", "--quiet", "--no-reload", "--")
+        self._call_for(disabled, "enable_services")
         if any(state.needs_reload for state in states.values()) or any(map(self._needs_reload, changes)):
             self._call("systemctl", "daemon-reload")
         failed = [name for name, state in states.items() if state.active == "failed"]

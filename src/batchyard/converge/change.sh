@@ -112,16 +112,28 @@ remove_user() {
     fi
 }
 
+has_only_a_script() {
+    [ -e "/etc/init.d/$1" ] && [ ! -e "/lib/systemd/system/$1.service" ] && [ ! -e "/etc/systemd/system/$1.service" ]
+}
+
 # Whether a daemon that has only an init script starts at boot: S if so, K if not.
 relink() { # from to unit...
     from=$1 to=$2
     shift 2
     for name; do
-        [ ! -e "/lib/systemd/system/$name.service" ] || continue
+        has_only_a_script "$name" || continue
         for link in /etc/rc[2-5].d/"$from"[0-9][0-9]"$name"; do
             [ ! -L "$link" ] || mv "$link" "${link%/*}/${to}01$name"
         done
     done
+}
+
+enable_services() {
+    for unit; do
+        shift
+        if has_only_a_script "$unit"; then systemctl daemon-reload; else set -- "$@" "$unit"; fi
+    done
+    [ $# = 0 ] || systemctl enable --quiet --no-reload -- "$@"
 }
 
 stop_services() {
