@@ -19,6 +19,11 @@ BIN = Path(sys.executable).parent
 OPEN_FILES = 1024
 SITE = "provider: simulated\nsubnet: 10.0.0.0/16\nssh_key: ../../key\nbake: false"
 ENTRY_POINT = "[batchyard.providers]\nsimulated = simulated.provider:SimulatedSite"
+RECIPE = """from batchyard import File, recipe
+@recipe("{0}")
+def own(node, settings):
+    yield File("/etc/{0}", "text")
+"""
 INVENTORY = """from batchyard import Cluster, Pool
 
 cluster = Cluster(name="many", site="simulated", pools=[{pools}], attributes={attributes})
@@ -147,12 +152,32 @@ def queries(nodes, jobs):
             print(f"    calls: {cost.calls}")
 
 
+def wide(nodes):
+    """Inputs that are large in other ways than their number of nodes."""
+    roles = [f"role{number}" for number in range(200)]
+    users = {f"user{number}": {} for number in range(2000)}
+    for title, shape in {
+        "2,000 users": {"users": users},
+        "200 roles": {"roles": roles},
+        "40 pools": {"pools": 40},
+    }.items():
+        print(f"{nodes} simulated nodes, with {title}")
+        with simulation() as world:
+            for role in shape.get("roles", ()):
+                world.write(f"roles/{role}.yaml", f"recipes: [{role}]")
+                world.write(f"recipes/{role}.py", RECIPE.format(role))
+            world.declare(nodes, **shape)
+            for name, command in (("plan", "plan"), ("from nothing", "up"), ("no change", "up"), ("status", "status")):
+                show(name, world.batchyard(command), nodes)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--nodes", type=int, nargs="*", default=[100, 1000, 5000])
     for nodes in parser.parse_args().nodes:
         runs(nodes)
     queries(1000, 50_000)
+    wide(201)
 
 
 if __name__ == "__main__":

@@ -88,7 +88,7 @@ class Node:
                     self.stamps = {stamp for stamp in self.stamps if stamp.partition(".")[0] not in given}
                 case "remember", _:
                     self.stamps.update(given)
-                case "systemctl", ["enable", *names]:
+                case "enable_services", names:
                     self.enabled.update(names)
                 case "units", [_, *names]:
                     self.active.update(names)
