@@ -5,6 +5,7 @@ from gevent import monkey
 monkey.patch_all()
 
 import argparse
+import os
 import time
 from pathlib import Path
 
@@ -146,6 +147,34 @@ def help_page(rounds):
     return "The help page", times, "0.5x"
 
 
+def large_file(rounds, folder):
+    """The floor is OpenSSH, which copies the same file."""
+    files = {
+        "roles/large.yaml": "recipes: [large]",
+        "recipes/large.py": "from batchyard import File, Supplied, recipe\n@recipe('large')\n"
+        "def large(node, settings):\n    yield File('/opt/large', Supplied('large', public=True))",
+        "large.py": "from batchyard import Cluster, Pool\n"
+        "cluster = Cluster(name='large', site='containers', pools=[Pool('node', roles=['large'], count=2)])",
+    }
+    for name, text in files.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_text(text)
+    inventory, times = folder / "large.py", {"floor": [], "changed": [], "no change": []}
+    copy = f"ssh -F {folder}/ssh.conf $0 'cat >/opt/floor' <{folder}/large"
+    try:
+        (folder / "large").write_bytes(b"small")
+        batchyard(inventory, "up")
+        timed("sh", "-c", f"{BIN}/batchyard -i {inventory} ssh-config >{folder}/ssh.conf")
+        for _ in range(rounds):
+            (folder / "large").write_bytes(os.urandom(1 << 20) * 1024)
+            times["floor"].append(timed("sh", "-c", 'echo node-1 node-2 | xargs -n1 -P2 sh -c "$0"', copy))
+            times["changed"].append(batchyard(inventory, "up", expect="2 nodes changed"))
+            times["no change"].append(batchyard(inventory, "up", expect="nothing differed"))
+    finally:
+        destroy(inventory)
+    return "A file of 1 GiB to 2 containers", times, "none"
+
+
 def across(nodes, folder):
     """One job that has a task on every worker."""
     inventory = in_containers(nodes, folder)
@@ -166,6 +195,7 @@ def main():
         "standby": lambda: standby(options.rounds, scratch),
         "add-one": lambda: add_one(3 * options.rounds, scratch),
         "across-200": lambda: across(200, scratch),
+        "large-file": lambda: large_file(options.rounds, scratch),
         "site-check": lambda: site_check(options.rounds, scratch),
         "migrate": lambda: migration(options.rounds, scratch),
         "help": lambda: help_page(5 * options.rounds),

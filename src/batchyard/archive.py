@@ -3,6 +3,9 @@
 import tarfile
 from collections.abc import Iterable
 from functools import lru_cache
+from itertools import groupby
+
+_LARGE = 1 << 18
 
 
 @lru_cache(4096)
@@ -13,9 +16,10 @@ def _header(name: str, size: int, mode: int) -> bytes:
     return info.tobuf(tarfile.GNU_FORMAT)
 
 
-def archive(members: Iterable[tuple[str, bytes, int]]) -> bytes:
-    """From each file's name, content and mode. All are root's."""
+def archive(members: Iterable[tuple[str, bytes, int]]) -> list[bytes]:
+    """In pieces, from each file's name, content and mode. All are root's. A large content is not copied."""
     parts = []
     for name, data, mode in members:
         parts += [_header(name, len(data), mode), data, bytes(-len(data) % tarfile.BLOCKSIZE)]
-    return b"".join([*parts, bytes(2 * tarfile.BLOCKSIZE)])
+    runs = groupby([*parts, bytes(2 * tarfile.BLOCKSIZE)], lambda part: len(part) > _LARGE)
+    return [piece for is_large, run in runs for piece in (run if is_large else [b"".join(run)])]

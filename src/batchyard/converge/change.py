@@ -193,7 +193,7 @@ class Script:
                 if row.startswith(b"finished "):
                     on_finished(row.decode().removeprefix("finished "))
 
-        command, stdin = (_UNPACK, archive([("change", text, 0o600), *attached])) if attached else ("exec sh", text)
+        command, stdin = (_UNPACK, archive([("change", text, 0o600), *attached])) if attached else ("exec sh", [text])
         reply = link.run(command, stdin, CHANGE_SECONDS, hear)
         if reply.status:
             said = reply.err

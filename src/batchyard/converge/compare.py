@@ -95,7 +95,7 @@ def compare(wanted: Wanted, seen: Seen, ledger: Ledger, phases: Collection[Phase
             case User():
                 found[resource.key] = _user(resource, ledger.uids[resource.name], seen, *holders)
             case Group():
-                found[resource.key] = _group(resource, seen, holders[1])
+                found[resource.key] = _group(resource.name, resource.gid, resource.members, seen, holders[1])
 
     def outdated(key: str) -> str:
         if changed := [other for other in wanted.watches.get(key, ()) if found.get(other)]:
@@ -194,22 +194,22 @@ def _user(user: User, uid: int, seen: Seen, users: dict[int, str], groups: dict[
         raise BatchyardError(f"user {user.name} should have uid {uid}, but another account has that name")
     if (other := users.get(uid, user.name)) != user.name:
         raise BatchyardError(f"user {user.name} should have uid {uid}, but {other} has that number")
-    lacks_group = not user.group and _group(Group(user.name, gid=gid), seen, groups) == ("create", "")
+    lacks_group = not user.group and _group(user.name, gid, (), seen, groups) == ("create", "")
     if shell is None:
         return "create", ""
     faults = [f"shell {shell} -> {user.shell}"] * (shell != user.shell) + [f"gid {old_gid} -> {gid}"] * (old_gid != gid)
     return ("update", ", ".join(faults) or "its group") if faults or lacks_group else None
 
 
-def _group(group: Group, seen: Seen, groups: dict[int, str]) -> tuple[str, str] | None:
-    gid, members = seen.groups.get(group.name, (group.gid, None))
-    if gid != group.gid:
-        raise BatchyardError(f"group {group.name} has gid {gid}, and so have its files; it cannot move to {group.gid}")
-    if (other := groups.get(gid, group.name)) != group.name:
-        raise BatchyardError(f"group {group.name} should have gid {gid}, but {other} has that number")
-    if members is None:
+def _group(name: str, gid: int, members: Collection[str], seen: Seen, groups: dict[int, str]) -> tuple[str, str] | None:
+    old_gid, old_members = seen.groups.get(name, (gid, None))
+    if old_gid != gid:
+        raise BatchyardError(f"group {name} has gid {old_gid}, and so have its files; it cannot move to {gid}")
+    if (other := groups.get(gid, name)) != name:
+        raise BatchyardError(f"group {name} should have gid {gid}, but {other} has that number")
+    if old_members is None:
         return "create", ""
-    return None if members == ",".join(group.members) else ("update", "members")
+    return None if old_members == ",".join(members) else ("update", "members")
 
 
 def _service(service: SeenService, outdated: str) -> tuple[str, str] | None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import lru_cache
 from importlib.resources import files
 
 from batchyard.converge.manifest import Manifest, read_manifest
@@ -75,6 +76,15 @@ def questions(wanted: Wanted) -> str:
     return "\n".join(calls)
 
 
+@lru_cache(64)
+def _accounts(text: str) -> tuple[Mapping[str, tuple[int, int, str]], Mapping[str, tuple[int, str]]]:
+    """The nodes of a pool mostly give the same answer."""
+    rows = [row.split(":") for row in text.splitlines()]
+    people = [row for row in rows if len(row) == 7 and row[2].isdigit() and row[3].isdigit()]
+    groups = {row[0]: (int(row[2]), row[3]) for row in rows if len(row) == 4 and row[2].isdigit()}
+    return {row[0]: (int(row[2]), int(row[3]), row[6]) for row in people}, groups
+
+
 def parse(text: str, wanted: Wanted, node: str) -> Seen:
     parts: dict[str, list[str]] = {}
     for part in text.split("\x1e")[1:]:
@@ -93,7 +103,7 @@ def parse(text: str, wanted: Wanted, node: str) -> Seen:
         if block.strip()
     ]
     linked = set(section("enabled").split())  # systemd calls a unit disabled until its next reload
-    accounts = [row.split(":") for row in section("accounts").splitlines()]
+    users, groups = _accounts(section("accounts"))
     return Seen(
         manifest=read_manifest(section("manifest"), node),
         stamps=frozenset(section("stamps").split()),
@@ -113,11 +123,7 @@ def parse(text: str, wanted: Wanted, node: str) -> Seen:
             )
             for service, unit in zip(wanted.of(Service), units, strict=False)
         },
-        users={
-            row[0]: (int(row[2]), int(row[3]), row[6])
-            for row in accounts
-            if len(row) == 7 and row[2].isdigit() and row[3].isdigit()
-        },
-        groups={row[0]: (int(row[2]), row[3]) for row in accounts if len(row) == 4 and row[2].isdigit()},
+        users=users,
+        groups=groups,
         unmet=frozenset(title.removeprefix("unmet ") for title in parts if title.startswith("unmet ")),
     )

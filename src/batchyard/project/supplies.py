@@ -8,10 +8,10 @@ from pathlib import Path
 
 from batchyard.model.errors import InputError
 from batchyard.model.resources import File
-from batchyard.model.schema import MIB, shown_path, shown_size
+from batchyard.model.schema import GIB, shown_path, shown_size
 from batchyard.model.secret import Supplied, supplied_in, supply
 
-MOST_BYTES = 256 * MIB
+MOST_BYTES = 2 * GIB  # it is held in memory, once
 COMMAND_SECONDS = 120  # somebody may have to type a passphrase
 
 

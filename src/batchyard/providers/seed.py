@@ -89,7 +89,7 @@ class Seed:
             ("etc/ssh/ssh_host_ed25519_key.pub", f"{self.host_key.public}\n", 0o644),
             ("etc/ssh/ssh_host_ed25519_key", self.host_key.private, 0o600),
         ]
-        return archive((name, text.encode(), mode) for name, text, mode in members)
+        return b"".join(archive((name, text.encode(), mode) for name, text, mode in members))
 
     def user_data(self, files: Mapping[str, str] | None = None) -> str:
         """For cloud-init. JSON is YAML."""

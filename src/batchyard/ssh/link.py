@@ -4,7 +4,7 @@ import io
 import logging
 import shlex
 import socket
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import lru_cache
@@ -161,7 +161,7 @@ class Link:
     def run(
         self,
         command: str,
-        stdin: bytes | IO[bytes] = b"",
+        stdin: bytes | list[bytes] | IO[bytes] = b"",
         seconds: float | None = COMMAND_SECONDS,
         on_output: Callable[[bytes], None] = lambda _: None,
         sink: IO[bytes] | None = None,
@@ -189,7 +189,7 @@ class Link:
             ):
                 channel.exec_command(command)
                 out, err = Task(lambda: read_output(channel)), Task(lambda: channel.makefile_stderr("rb").read())
-                _send(channel, io.BytesIO(stdin) if isinstance(stdin, bytes) else stdin)
+                _send(channel, stdin if isinstance(stdin, list) else [stdin])
                 reply = Reply(channel.recv_exit_status(), out.result(), err.result())
         except (OSError, EOFError, paramiko.SSHException) as error:
             raise UnreachableError(f"{self.name} dropped the connection: {error}") from None
@@ -247,10 +247,12 @@ class Link:
             client.close()
 
 
-def _send(channel: paramiko.Channel, source: IO[bytes]) -> None:
+def _send(channel: paramiko.Channel, pieces: Sequence[bytes | IO[bytes]]) -> None:
     try:
-        while chunk := source.read(1 << 18):  # sendall copies what is left after each packet
-            channel.sendall(chunk)
+        for piece in pieces:
+            source = io.BytesIO(piece) if isinstance(piece, bytes) else piece
+            while chunk := source.read(1 << 18):  # sendall copies what is left after each packet
+                channel.sendall(chunk)
         channel.shutdown_write()
     except OSError:
         pass  # the command ended without reading it all; its status tells why
