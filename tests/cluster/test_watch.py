@@ -49,7 +49,11 @@ def once(site, status=0):
 
 
 def test_only_jobs_that_a_pool_can_run_start_workers(site):
-    useless = [site.start(None, "held", HELD[site.system]), site.start(None, "huge", CORES[site.system].format(64))]
+    useless = [site.start(None, "held", HELD[site.system])]
+    if site.system == "slurm":
+        assert "More processors requested than permitted" in site.head("sbatch -c 64 --wrap true 2>&1")
+    else:
+        useless.append(site.start(None, "huge", CORES[site.system].format(64)))
     assert once(site) == set()
     site.start(None, "small")
     assert once(site) == {("start", "worker-1")}
