@@ -10,8 +10,8 @@ RECIPE = """
 from batchyard import recipe
 from batchyard.recipes.mounts import Guarded, guarded
 
-@recipe("nfs", late=True)
-def nfs(node, settings):
+@recipe("again", late=True)
+def again(node, settings):
     source = f"{node.cluster.head.address}:/"
     yield from guarded("/mnt/nfs", Guarded(patience=4), 'stat -f "$1"', source=source, kind="nfs4", options=("hard",))
 """
@@ -24,14 +24,14 @@ cd vdc/queue; cat nr_requests read_ahead_kb; grep -o '\[.*\]' scheduler"""
 
 
 def declare(yard, disks=DISKS):
-    node = 'Pool("node", roles=["users", "io_tuning", "nfs"], volumes={"scratch": "1G"})'
+    node = 'Pool("node", roles=["users", "io_tuning", "again"], volumes={"scratch": "1G"})'
     yard.declare('Pool("head", roles=["users"])', node, site="lab", io={"disks": disks})
 
 
 @pytest.fixture(scope="module")
 def site(shared_yard):
-    shared_yard.write("recipes/nfs.py", RECIPE)
-    shared_yard.write("roles/nfs.yaml", "recipes: [nfs]")
+    shared_yard.write("recipes/again.py", RECIPE)
+    shared_yard.write("roles/again.yaml", "recipes: [again]")
     declare(shared_yard)
     shared_yard.batchyard("up")
     return shared_yard

@@ -12,7 +12,7 @@ from yard import BIN, HEAD, REPOSITORY, WORKERS
 def test_workers_that_cannot_join_fail_with_their_log_every_time(yard):
     # Workers start, but no partition takes them.
     shipped = (REPOSITORY / "templates/slurm/slurm.conf.j2").read_text()
-    yard.write("templates/slurm/slurm.conf.j2", shipped.replace("Nodes=ALL", ""))
+    yard.write("templates/slurm/slurm.conf.j2", shipped.replace("queue.in_conf.items()", "()"))
     yard.declare()
     yard.write("recipes/impatient.py", "import batchyard.lifecycle.proof as proof\nproof.JOIN_SECONDS = 3")
     for _ in range(2):
