@@ -79,7 +79,7 @@ class Machines:
             ("usr/local/sbin/batchyard-boot", network.encode(), 0o755),  # in place of DHCP
         ]
         (folder := self._lab.folder / self._place(instance)).mkdir(parents=True)
-        (folder / "seed.tar").write_bytes(archive(seed))
+        (folder / "seed.tar").write_bytes(b"".join(archive(seed)))
         (folder / "layers").write_text(self._layers[fields["ImageId"]] + "\n")
         self._volumes[instance] = {}
         self._boot(instance, json.loads(text.partition(b"\n")[2]))
