@@ -54,7 +54,9 @@ def test_watch_fills_the_first_site_and_spills_through_the_tunnel(yard):
 
     yard.virsh("destroy", "demo-head-1")
     yard.batchyard("rebuild", "-y", "head-1")
-    assert yard.on("head-1", "timeout 200 srun -w far-1 cat ran", user="alice")
+    assert yard.on(
+        "head-1", "timeout 200 srun -w far-1 cat ran || { sinfo -lNR; sinfo -lN; squeue; false; } >&2", user="alice"
+    )
     yard.batchyard("down", "-y", "--delete-data", "demo")
     assert not list(yard.home.glob("lab/libvirt/etc/qemu/*.xml"))
     forwarder.wait(timeout=30)

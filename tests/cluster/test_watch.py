@@ -16,8 +16,7 @@ DAEMON = {"slurm": "slurmd", "torque": "pbs_mom", "htcondor": "condor"}
 # As a project's recipe, it is inside watch's process. It holds that up for as long as its own file exists.
 PAUSE = """
 import os, time
-from batchyard.lifecycle import drain
-from batchyard.watch import act
+from batchyard.lifecycle import drain, elastic
 
 def stop_admission(*given, file=__file__, os=os, time=time, drain=drain):
     print("about to drain", flush=True)
@@ -25,7 +24,7 @@ def stop_admission(*given, file=__file__, os=os, time=time, drain=drain):
         time.sleep(0.1)
     drain.stop_admission(*given)
 
-act.stop_admission = stop_admission
+elastic.stop_admission = stop_admission
 """
 BIG = [("big", 'count=(0, 1), cpus=4, memory="2G"')]
 

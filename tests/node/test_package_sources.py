@@ -140,10 +140,14 @@ def test_dnf_installs_a_signed_package_through_the_controller(site, origin):
 
 
 def test_packages_come_from_the_sites_mirror(yard):
-    mirror, *others = (row.split()[1] for row in hostapt.sources(SYSTEMS["debian-12"]))
     yard.write("inventories/sites/naked.yaml", "provider: containers\nbake: false\n")
+    yard.declare('Pool("node")', site="naked")
+    yard.batchyard("up")
+    rows = hostapt.sources(SYSTEMS["debian-12"]) or yard.on("node-1", "cat /etc/apt/sources.list").splitlines()
+    mirror, *others = (row.split()[1] for row in rows)
     mirrors = {"debian": f"{mirror}nowhere", "debian_security": next(url for url in others if "security" in url)}
-    yard.declare('Pool("node")', site="naked", sources={"mirrors": mirrors})
+    pool = 'Pool("node", roles=["node_exporter"])'
+    yard.declare(pool, site="naked", sources={"mirrors": mirrors})
     assert "nowhere" in yard.batchyard("up", status=1).stderr
-    yard.declare('Pool("node")', site="naked", sources={"mirrors": mirrors | {"debian": mirror}})
-    assert ("node-1", "install", "package chrony") in yard.changes("up")
+    yard.declare(pool, site="naked", sources={"mirrors": mirrors | {"debian": mirror}})
+    assert ("node-1", "install", "package prometheus-node-exporter") in yard.changes("up")

@@ -7,7 +7,7 @@ from batchyard.converge.compare import Change
 from batchyard.lifecycle import machines, standby
 from batchyard.lifecycle.carry import carry_out, check
 from batchyard.lifecycle.decide import decide
-from batchyard.lifecycle.drain import occupied, stop_admission
+from batchyard.lifecycle.drain import drain, occupied, stop_admission
 from batchyard.lifecycle.live import LiveCluster
 from batchyard.lifecycle.outcome import MACHINE, Outcome
 from batchyard.providers.protocol import NoRoomError
@@ -60,5 +60,6 @@ def keep_standby(live: LiveCluster) -> Outcome:
         outcome.add(carry_out(live, decide(live, new)))
     running = [node for node in standby.standing_by(live) if live.state(node) == "running"]
     if nodes := [node for node in (*new, *running) if node not in outcome.failures]:
+        drain(live, nodes, "stand by")  # the job that proved one is listed for a moment longer
         outcome.add(retire(live, nodes, "stand by"))
     return outcome
