@@ -167,7 +167,7 @@ def test_commands_run_when_needed(node):
 
 def test_an_account_that_is_not_ours_is_not_taken_over(node):
     node.run("useradd -u 1234 eve")
-    assert "another account or group has that name" in node.fails('User("eve")')
+    assert "another account has that name" in node.fails('User("eve")')
     assert "eve has that number" in node.fails('User("mallory", uid=1234)')
 
 
