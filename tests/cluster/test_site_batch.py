@@ -8,7 +8,10 @@ from yard import eventually, torque_attributes
 
 pytestmark = pytest.mark.long
 
-JOB = "#!/bin/sh\necho $(hostname) $TMPDIR >>~/began; until [ -e ~/go ]; do sleep 0.2; done; touch ~/ended\n"
+# HTCondor mounts a part of the scratch folder at /tmp.
+JOB = """#!/bin/sh
+echo $(hostname) ${_CONDOR_SCRATCH_DIR:-$TMPDIR} >>~/began; until [ -e ~/go ]; do sleep 0.2; done; touch ~/ended
+"""
 
 
 @pytest.mark.parametrize("system", ["torque", "htcondor"])

@@ -22,6 +22,7 @@ ORIGIN = r"""systemd-run -u origin systemd-socket-activate -al 8000 --inetd sh -
 
 def declare(yard, servers=2):
     attributes = {"gluster": {"patience": 5}, "squid": {"destinations": ["storage-1"]}, "xrootd": {"writers": ["bob"]}}
+    attributes["firewall"] = {"open": {"8000": "10.128.0.2/32"}}  # from Squid to its origin
     yard.declare(HEAD, STORAGE.format(servers), WORKER, users={"alice": {}, "bob": {}}, **attributes)
 
 
