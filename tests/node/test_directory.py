@@ -2,6 +2,7 @@
 
 import base64
 import os
+import re
 
 import pytest
 
@@ -140,7 +141,7 @@ def test_a_directory_that_is_down_fails_its_check_and_stops_no_job(yard, campus)
 @pytest.mark.parametrize(
     ("change", "text"),
     [
-        ({"authority": "private/other.pem"}, "TLS: peer cert untrusted"),
+        ({"authority": "private/other.pem"}, "TLS: peer cert untrusted|verification: Error"),
         ({"servers": [f"ldap://{served.ADDRESS}"]}, "does not match"),
         ({"bind_password": {"command": "echo wrong"}}, "Invalid credentials"),
         ({"allowed_groups": ["phisics"]}, 'has no group "phisics"'),
@@ -149,7 +150,7 @@ def test_a_directory_that_is_down_fails_its_check_and_stops_no_job(yard, campus)
 def test_wrong_settings_name_their_cause_and_logins_go_on(yard, campus, declare, change, text):
     yard.write("private/other.pem", certificates.authority("another"))
     declare(**change)
-    assert text in yard.batchyard("up", status=1).stderr
+    assert re.search(text, yard.batchyard("up", status=1).stderr)
     yard.on("login-1", "rm /var/lib/sss/db/cache_*; systemctl reset-failed sssd; systemctl restart sssd")
     assert yard.can_log_in(campus.key, "dana", "login-1")
 

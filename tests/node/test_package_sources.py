@@ -71,7 +71,7 @@ def site(shared_yard, origin):
 
 
 def test_a_repository_with_the_wrong_key_or_none_at_all_is_refused(site, origin):
-    assert "NO_PUBKEY" in site.up(1, url=f"{origin.url}/apt", key=f"{origin.url}/wrong.asc", packages=["own-one"])
+    assert "is not signed" in site.up(1, url=f"{origin.url}/apt", key=f"{origin.url}/wrong.asc", packages=["own-one"])
     assert "404" in site.up(1, url=f"{origin.url}/apt", key=f"{origin.url}/missing.asc", packages=["own-one"])
     assert "give its key, or use https" in site.up(2, url=f"{origin.url}/apt", packages=["own-one"])
 
