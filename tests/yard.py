@@ -27,6 +27,7 @@ IMAGE = os.environ.get("BATCHYARD_TEST_IMAGE")
 HEAD = 'Pool("head", roles=["slurm_server", "ganglia_collector"])'
 WORKERS = 'Pool("worker", roles=["slurm_worker", "ganglia_agent"], count=2)'
 needs_ganglia = pytest.mark.skipif(IMAGE == "debian-13", reason="Debian 13 has no Ganglia")
+needs_accounting = pytest.mark.skipif(IMAGE == "debian-13", reason="its libmariadb3 11.8.10 stops slurmdbd")
 
 
 def eventually(condition, seconds=60):

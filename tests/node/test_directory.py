@@ -9,7 +9,7 @@ import pytest
 import campus as served
 from batchyard import certificates
 from campus import Campus
-from yard import eventually
+from yard import eventually, needs_accounting
 
 POOLS = (
     'Pool("head", roles=["slurm_server"])',
@@ -169,6 +169,7 @@ def test_kerberos_checks_passwords_and_takes_tickets(yard, campus, declare):
 
 
 @pytest.mark.long
+@needs_accounting
 def test_a_new_member_gets_a_home_and_a_share_with_no_run(yard, campus):
     accounting = {"accounts": {"physics": {"share": 3, "groups": ["physics"]}}}
     yard.declare(*POOLS, site="here", users={"alice": {}}, slurm={"accounting": accounting}, **campus.attributes())

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from batchyard import certificates
-from yard import eventually
+from yard import IMAGE, eventually, needs_accounting
 
 MUNGE = bytes(range(256))
 WAITS = "#!/bin/sh\necho $TMPDIR >~/{0}; echo data >$TMPDIR/file; until [ -e ~/{0}.go ]; do sleep 0.2; done\n"
@@ -33,7 +33,7 @@ def declare(yard, workers=2, accounts=ACCOUNTS, **more):
                 "gpu": {"pools": ["gpu"], "groups": ["atlas"], "config": {"OverSubscribe": False}},
             },
             "config": {"MaxArraySize": 77, "schedulerparameters": "bf_continue"},
-            "accounting": {"accounts": accounts},
+            **({} if IMAGE == "debian-13" else {"accounting": {"accounts": accounts}}),
         },
     }
     yard.declare(
@@ -149,6 +149,7 @@ def test_queues_have_their_limits_and_settings_pass_through(yard):
 
 
 @pytest.mark.long
+@needs_accounting
 def test_a_mistyped_plugin_or_user_is_named_and_the_scheduler_runs_on(yard):
     declare(yard)
     text = (yard.folder / yard.inventory).read_text()
@@ -179,6 +180,7 @@ def test_watch_starts_a_gpu_worker_for_a_job_that_asks_for_one(yard):
     assert yard.on("head-1", "sinfo -h -p gpu -o '%N %G'") == "demo-gpu01 gpu:2"
 
 
+@needs_accounting
 def test_jobs_are_recorded_and_shares_follow_the_inventory(yard):
     def shares():
         return set(yard.on("login-1", "sshare -anP -o account,user,rawshares", user="alice").replace(" ", "").split())
@@ -206,6 +208,7 @@ def test_prometheus_follows_the_membership(yard):
 
 
 @pytest.mark.long
+@needs_accounting
 def test_fair_share_puts_the_account_that_has_used_less_first(yard):
     declare(yard, workers=1, accounts={"atlas": {"users": ["alice"]}, "cms": {"users": ["carl"]}})
     yard.batchyard("up")
@@ -219,6 +222,7 @@ def test_fair_share_puts_the_account_that_has_used_less_first(yard):
 
 
 @pytest.mark.long
+@needs_accounting
 def test_the_record_of_jobs_and_the_queues_outlive_the_head(yard):
     yard.batchyard("rebuild", "-y", "head-1")
     assert "bob|atlas" in yard.on("head-1", "sacct -anPX -S today -o user,account")
