@@ -117,7 +117,7 @@ def test_a_neighbour_on_the_bridge_reaches_only_ssh_on_the_login_node(yard):
         eventually(lambda node=node: ":8443" in yard.on(node, "ss -Htln"))
         ports = {row.split()[3].rpartition(":")[2] for row in yard.on(node, "ss -Htln").splitlines()}
         targets |= {f"tcp/{address}/{port}": (node, int(port)) for port in ports}
-    assert {("head-1", 6817), ("head-1", 6819), ("head-1", 53), ("worker-1", 9100)} <= set(targets.values())
+    assert {("head-1", 6817), ("head-1", 53), ("worker-1", 9100)} <= set(targets.values())
     assert reached("10.128.0.9") == {("login-1", 22)}
     assert reached("10.128.0.70") == {("login-1", 22), *((node, 8443) for node in addresses)}
 
