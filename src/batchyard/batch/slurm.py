@@ -206,7 +206,12 @@ class Slurm:
         self._for_all("scontrol update NodeName={} State=DRAIN", nodes, "drain workers", f"Reason={reason}")
 
     def resume(self, nodes: Collection[str]) -> None:
-        self._for_all("scontrol update NodeName={} State=RESUME", nodes, "resume workers")
+        call = "scontrol update NodeName={} State=RESUME"
+        try:
+            self._for_all(call, nodes, "resume workers")
+        except BatchyardError:  # Slurm refuses for one that has just come back by itself
+            back = {name for name, worker in self.workers().items() if worker.state in ("idle", "busy")}
+            self._for_all(call, set(nodes) - back, "resume workers")
 
     def admit(self, workers: Collection[Link], admitted: bool = True) -> None:
         """A drain outlasts the machine, so `resume` does this."""
