@@ -16,6 +16,8 @@ from textwrap import dedent
 import pytest
 import testinfra
 
+from batchyard.lifecycle.live import LiveCluster
+from batchyard.project.files import read_inventory
 from batchyard.ssh.keys import KeyPair
 
 REPOSITORY = Path(__file__).resolve().parent.parent
@@ -128,6 +130,13 @@ class Yard:
             rows = [re.sub(r', "ganglia_\w+"', "", row) for row in rows]
             rows[-1] = rows[-1].replace("], ", f"], image={IMAGE!r}, ", 1)
         self.write(self.inventory, "\n".join([*rows, f"{', '.join(names)}, = cluster.groups()", ""]))
+
+    def rendered(self):
+        """The declared cluster, once every node's recipes have run."""
+        live = LiveCluster(read_inventory(self.folder / self.inventory))
+        for node in live.topology.nodes:
+            live.wanted(node)
+        return live
 
     def key(self, name):
         """The file of a new private key, and its public half."""

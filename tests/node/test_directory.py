@@ -164,7 +164,9 @@ def test_kerberos_checks_passwords_and_takes_tickets(yard, campus, declare):
     yard.batchyard("up")
     assert takes_password(yard, "dana", "login-1", served.KERBEROS_PASSWORD)
     assert not takes_password(yard, "dana", "login-1", served.LDAP_PASSWORD)
-    login = "kinit dana >/dev/null && ssh -K -o BatchMode=yes -o StrictHostKeyChecking=no dana@login-1 id -un"
+    host_key = yard.on("login-1", "cat /etc/ssh/ssh_host_ed25519_key.pub")
+    yard.on("head-1", "cat >/root/known", stdin=f"login-1 {host_key}\n")
+    login = "kinit dana >/dev/null && ssh -K -o BatchMode=yes -o UserKnownHostsFile=/root/known dana@login-1 id -un"
     assert yard.on("head-1", login, stdin=served.KERBEROS_PASSWORD + os.linesep) == "dana"
 
 

@@ -59,10 +59,7 @@ def render(yard):
             f'Pool("n", roles={list(roles)}, count={count}, {shared})',
         )
         yard.declare(*pools[not head :], site="s", **attributes)
-        live = LiveCluster(read_inventory(yard.inventory))
-        for node in live.topology.nodes:
-            live.wanted(node)
-        return live
+        return yard.rendered()
 
     return make
 

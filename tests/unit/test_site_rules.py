@@ -15,11 +15,9 @@ from hypothesis import strategies as st
 from batchyard import Command, File, InputError, certificates
 from batchyard.batch.protocol import Demand
 from batchyard.lifecycle.decide import decide
-from batchyard.lifecycle.live import LiveCluster
 from batchyard.model.naming import HostNames, stencil
 from batchyard.model.schema import GIB
 from batchyard.model.sites.hypervisors import LibvirtSite
-from batchyard.project.files import read_inventory
 from batchyard.providers.libvirt import xml
 from batchyard.providers.libvirt.hypervisor import Hypervisor
 from batchyard.providers.libvirt.room import free_gpus
@@ -49,10 +47,7 @@ def render(yard):
     def make(*pools, site="provider: lab", **attributes):
         yard.write("inventories/sites/s.yaml", site)
         yard.declare(*pools or (HEAD, WORKER), site="s", **attributes)
-        live = LiveCluster(read_inventory(yard.inventory))
-        for node in live.topology.nodes:
-            live.wanted(node)
-        return live
+        return yard.rendered()
 
     return make
 
