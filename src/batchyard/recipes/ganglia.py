@@ -11,7 +11,11 @@ from batchyard.recipes.volumes import needs_volume
 
 GMETAD_PORT = 8652
 _REPAIR = "/usr/local/sbin/repair-ganglia-web"
-# A host that is listed but has been silent for three heartbeats does not count.
+# Agents that start together send together, some 70 packets each, and the kernel's usual buffer holds those of a few.
+# gmond's own `buffer` would stop it from starting wherever a site has set a lower rmem_max.
+_BUFFER = 16 << 20
+_BUFFER_NOW = "/proc/sys/net/core/rmem_default"
+# A host that is listed but has been silent for a minute does not count.
 _HEARD = (
     """bash -c 'exec grep "^<HOST " </dev/tcp/127.0.0.1/{port}' | """
     r"""sed -nE 's/^<HOST NAME="([^"]*)".* TN="[1-5]?[0-9]".*/\1/p'"""
@@ -47,6 +51,10 @@ def agent(node: NodeView, settings: Settings) -> Yields:
     )
     yield Package(node.os.pick(debian12="ganglia-monitor", ubuntu="ganglia-monitor", el="ganglia-gmond"))
     yield config
+    if collector.name == node.name and not node.is_container:  # that has its host's
+        yield File("/etc/sysctl.d/10-ganglia.conf", f"net.core.rmem_default = {_BUFFER}\n")
+        enough = f'[ "$(cat {_BUFFER_NOW})" -ge {_BUFFER} ]'
+        yield Command("give Ganglia room for bursts", run=f"echo {_BUFFER} >{_BUFFER_NOW}", unless=enough)
     yield Service(debian="ganglia-monitor", el="gmond", restart_on=[config])
     if collector.name == node.name:
         yield from (Listening(settings.port, local=True), Port(settings.port, "udp"))
