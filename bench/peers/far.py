@@ -58,7 +58,8 @@ def _distant(lab, address):
         with lab.connect(address, 22, 10) as server:
             each([(client, server), (server, client)], lambda ends: _late(*ends))
 
-    with StreamServer(("127.0.0.1", 0), relay) as server:
+    with closing(StreamServer(("127.0.0.1", 0), relay)) as server:
+        server.start()
         yield server.server_port
 
 

@@ -3,7 +3,6 @@
 import inspect
 from collections.abc import Callable, Iterable
 from functools import cached_property
-from itertools import count
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
@@ -12,15 +11,15 @@ import pyinfra
 from pyinfra.api import Host, State
 
 from batchyard.lifecycle import report
-from batchyard.lifecycle.live import LiveCluster
+from batchyard.lifecycle.live import AT_ONCE, LiveCluster
 from batchyard.lifecycle.outcome import Outcome
-from batchyard.lifecycle.plan import AT_ONCE, plan
+from batchyard.lifecycle.plan import plan
 from batchyard.lifecycle.up import up
 from batchyard.model.cluster import Cluster
 from batchyard.model.errors import InputError, exiting_under_pyinfra
 from batchyard.progress import Progress
 from batchyard.startup import exit_on_interrupt
-from batchyard.tasks import Semaphore, Task
+from batchyard.tasks import Semaphore
 
 R = TypeVar("R")
 
@@ -48,7 +47,6 @@ class Session:
         self._state = state
         self._turn = Semaphore()
         self._results: dict[object, Any] = {}
-        self._connected = count()
         self._outcome: Outcome | None = None
         self.live = LiveCluster(cluster, _Log())
         self._hosts = [host for host in state.inventory if host.host_data.get("batchyard") is cluster]
@@ -72,9 +70,11 @@ class Session:
         self._first_does(self.live.look)
         if self._options.get("operations", [""])[0] in ("exec", "fact"):
             self.live.link(node).client()
-            return
-        if self.live.state(node) == "running" and next(self._connected) < AT_ONCE:
-            Task(lambda: self.live.link(node).client(patience=3))  # while pyinfra prepares
+        else:
+            self._first_does(self._reach_ahead)
+
+    def _reach_ahead(self) -> None:
+        self.live.reach_ahead(self._only)
 
     @cached_property
     def _only(self) -> list[str] | None:

@@ -7,8 +7,7 @@ from importlib.resources import files
 
 from batchyard.backup.restic import NoRepositoryError, Repository, lent
 from batchyard.converge import ledger as ledgers
-from batchyard.lifecycle.live import LiveCluster
-from batchyard.lifecycle.plan import AT_ONCE
+from batchyard.lifecycle.live import AT_ONCE, LiveCluster
 from batchyard.model.errors import BatchyardError
 from batchyard.model.view import DATA, STATE
 from batchyard.tasks import each

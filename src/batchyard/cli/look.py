@@ -132,7 +132,7 @@ def execute(
 ) -> None:
     """Run a command as root on every node that matches."""
     with cluster(inventory) as live:
-        from batchyard.lifecycle.plan import AT_ONCE
+        from batchyard.lifecycle.live import AT_ONCE
         from batchyard.ssh.link import Reply
         from batchyard.tasks import each
 

@@ -8,9 +8,9 @@ from batchyard.lifecycle import images, machines, proof
 from batchyard.lifecycle.access import refresh_known_hosts
 from batchyard.lifecycle.decide import Decision, decide
 from batchyard.lifecycle.drain import write_off
-from batchyard.lifecycle.live import LiveCluster
+from batchyard.lifecycle.live import AT_ONCE, LiveCluster
 from batchyard.lifecycle.outcome import Outcome
-from batchyard.lifecycle.plan import AT_ONCE, expected_ledger, ledger_gaps
+from batchyard.lifecycle.plan import expected_ledger, ledger_gaps
 from batchyard.lifecycle.run import Run
 from batchyard.model.errors import BatchyardError, InputError
 from batchyard.ssh.link import UnreachableError
@@ -30,6 +30,15 @@ def check(live: LiveCluster, only: Collection[str] | None, replacing: Collection
     return decision
 
 
+def _stopped_unawares(live: LiveCluster, nodes: list[str]) -> list[str]:
+    """All but the standby workers that are drained and have no job."""
+    if not (live.blueprint.batch_system and any(live.blueprint.slots[node].pool.standby for node in nodes)):
+        return nodes
+    workers = live.monitor.look(max_age=5).fresh().workers
+    settled = {node for node, seen in workers.items() if seen.awaits_us and not seen.has_jobs}
+    return [node for node in nodes if not (node in settled and live.blueprint.slots[node].pool.standby)]
+
+
 def _start(live: LiveCluster, decision: Decision, *, upgrading: bool = False, diffs: bool = False) -> Run:
     if lacking := decision.refusal:
         raise lacking
@@ -37,7 +46,7 @@ def _start(live: LiveCluster, decision: Decision, *, upgrading: bool = False, di
     outcome.failures = {node: live.unknown_error(node) for node in decision.unknown}
     if live.state(live.head) == "running":
         with suppress(BatchyardError):  # a worker that has restarted also settles its jobs by itself, if later
-            write_off(live, decision.start, "prove it, as it was off", outcome)
+            write_off(live, _stopped_unawares(live, decision.start), "prove it, as it was off", outcome)
     with live.claiming() as is_new:
         decision = decide(live, decision.only) if is_new else decision
         return Run(

@@ -12,6 +12,7 @@ from batchyard.model.errors import InputError, listed
 from batchyard.model.layout import in_natural_order
 from batchyard.model.schema import shown_size
 from batchyard.providers.protocol import Shape
+from batchyard.tasks import pause
 
 
 @dataclass(frozen=True)
@@ -119,8 +120,10 @@ def shape_of(live: LiveCluster, node: str) -> Shape:
 
 def _in_order(live: LiveCluster) -> list[str]:
     """The head, then the other servers, then the rest. This runs every recipe, so their faults show here."""
-    wanted = [live.wanted(node) for node in live.topology.nodes]
-    needed = {need.node for each in wanted for needs in each.needs.values() for need in needs}
+    needed: set[str] = set()
+    for node in live.topology.nodes:
+        needed.update(need.node for needs in live.wanted(node).needs.values() for need in needs)
+        pause(0)  # for the connections that are being made
     return sorted(live.topology.nodes, key=lambda node: (node != live.head, node not in needed))
 
 

@@ -4,6 +4,7 @@ import uuid
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from types import TracebackType
 from typing import Self, cast
@@ -36,8 +37,9 @@ from batchyard.providers.protocol import Machine, MachineState, Observation, Sit
 from batchyard.providers.stored import Record, Revision, Tags
 from batchyard.ssh.keys import KeyPair, ensure_key_file, public_line
 from batchyard.ssh.link import Connections, Link
-from batchyard.tasks import deadline, file_lock
+from batchyard.tasks import Task, deadline, file_lock, pause
 
+AT_ONCE = 64
 _LOOK_SECONDS = 120
 
 
@@ -283,6 +285,13 @@ class LiveCluster:
             link.host = self.names.host(node)
             self._links[node, tags.host_key] = link
         return self._links[node, tags.host_key]
+
+    def reach_ahead(self, nodes: Collection[str] | None = None) -> None:
+        """Begin to connect to the head and the first of the nodes, so that they answer while the recipes run."""
+        chosen = dict.fromkeys([self.head, *(self.members if nodes is None else nodes)])
+        for node in [node for node in chosen if self.state(node) == "running"][:AT_ONCE]:
+            Task(partial(self.link(node).client, patience=3))
+        pause(0)
 
     def target(self, node: str) -> Target:
         profile = self.topology.nodes[node].profile

@@ -8,8 +8,7 @@ from functools import partial
 from batchyard.lifecycle import images, revision
 from batchyard.lifecycle.borrowed import give_back
 from batchyard.lifecycle.decide import Decision, shape_of
-from batchyard.lifecycle.live import LiveCluster
-from batchyard.lifecycle.plan import AT_ONCE
+from batchyard.lifecycle.live import AT_ONCE, LiveCluster
 from batchyard.lifecycle.waiting import WaitedInVainError
 from batchyard.model.errors import BatchyardError
 from batchyard.providers.stored import PoolImages, Record
@@ -46,14 +45,15 @@ def power_on(
     record = live.sites.claim(record, list(decision.create.values()))
     live.look(replace(live.observation, record=record, machines=machines))
     decision.create.update({node: shape_of(live, node) for node in decision.create})  # with the site's addresses
-    to_boot, turns = images.to_boot(live, settled, upgrading=upgrading), Semaphore(_STARTING_AT_ONCE)
+    to_boot = images.to_boot(live, settled, upgrading=upgrading)
+    booting, adopting = Semaphore(_STARTING_AT_ONCE), Semaphore(AT_ONCE)
 
     def power(node: str) -> None:
         if node != live.head and live.head in tasks:
             tasks[live.head].wait()
             if live.head in decision.create and live.head not in machines:
                 raise WaitedInVainError(live.head)
-        with turns:
+        with adopting if live.sites.of(node).site.borrows else booting:
             live.lock.check()
             live.progress.step(node, "booting")
             if shape := decision.create.get(node):

@@ -10,13 +10,11 @@ from batchyard.converge.probe import Seen, probe
 from batchyard.lifecycle import standby
 from batchyard.lifecycle.decide import decide
 from batchyard.lifecycle.deploys import run_deploys
-from batchyard.lifecycle.live import LiveCluster
+from batchyard.lifecycle.live import AT_ONCE, LiveCluster
 from batchyard.lifecycle.outcome import MACHINE, Outcome
 from batchyard.model.errors import BatchyardError, InputError
 from batchyard.model.resources import BAKED, PHASES, File, Group, Phase, User
 from batchyard.tasks import Task, each
-
-AT_ONCE = 64
 
 
 def ledger_gaps(live: LiveCluster, ledger: Ledger) -> Ledger:
@@ -39,6 +37,7 @@ def expected_ledger(live: LiveCluster) -> Ledger | None:
 
 def plan(live: LiveCluster, only: Collection[str] | None = None, *, diffs: bool = False) -> Outcome:
     live.look()
+    live.reach_ahead(only)
     decision = decide(live, only)
     outcome = Outcome(notes=list(decision.notes))
     outcome.failures = {node: live.unknown_error(node) for node in decision.unknown}

@@ -57,7 +57,7 @@ def rosters(live: LiveCluster) -> list[tuple[str, Roster]]:
 
 def unlisted(live: LiveCluster, server: str, roster: Roster, nodes: Collection[str], seconds: float) -> list[str]:
     missing = sorted(set(roster.nodes).intersection(nodes))
-    for _ in polls(seconds, 1) if missing else ():
+    for _ in polls(seconds, 0.5) if missing else ():
         words, names = live.link(server).run(roster.command).text.split(), live.names
         known = {*words, *map(names.node, words)}
         if not (missing := [node for node in missing if node not in known]):
@@ -140,20 +140,25 @@ def _prove_workers(live: LiveCluster, batch: Batch, nodes: Collection[str], ledg
     states, held = _bring_in_line(live, batch, nodes, ledger, outcome), live.record.drained
     workers = [node for node in nodes if live.blueprint.slots[node].is_worker and node not in held]
     new = unproven(live, workers, ledger)
-    ours = dict.fromkeys(node for node in workers if node in states and states[node].awaits_us)
     restarted = [node for node in nodes if node in held and outcome.changes[node]]
+    ours: set[str] = set()
+
+    def awaiting(*, late: bool) -> list[str]:
+        """A new machine that is drained only after it has joined has a fault, unless the server is another's."""
+        found = [node for node in workers if node not in ours and node in states and states[node].awaits_us]
+        return [node for node in found if not late or live.blueprint.joins or node not in new]
+
     with Trial(live) as trial:
-        # While they are still drained, so that no user's job gets to a new machine first.
-        trial.submit([node for node in ours if node in new and not states[node].has_jobs], first=True)
-        batch.resume(ours)
         for waited in polls(_join_seconds(live), 0.3):
-            states = batch.workers() if waited or ours else states
-            late = [node for node in workers if node not in ours and (live.blueprint.joins or node not in new)]
-            if back := [node for node in late if node in states and states[node].awaits_us]:
+            states = batch.workers() if waited else states
+            if back := awaiting(late=bool(waited)):
+                # While they are still drained, so that no user's job gets to a new machine first.
                 trial.submit([node for node in back if node in new and not states[node].has_jobs], first=True)
                 batch.resume(back)
-                ours |= dict.fromkeys(back)
-            elif all(node in states and states[node].state != "down" for node in (*workers, *restarted)):
+                ours.update(back)
+                states = batch.workers()
+            are_heard = all(node in states and states[node].state != "down" for node in (*workers, *restarted))
+            if are_heard and not awaiting(late=True):
                 break
         keep_drains(live, states)
         outcome.notes += [f"{node} takes no jobs: it is drained ({held[node]})." for node in nodes if node in held]

@@ -3,7 +3,6 @@
 import time
 from collections.abc import Collection, Iterable
 from contextlib import suppress
-from functools import partial
 
 from batchyard import folders
 from batchyard.batch.protocol import OURS
@@ -14,12 +13,10 @@ from batchyard.lifecycle.decide import decide
 from batchyard.lifecycle.drain import PATIENT_SECONDS, as_they_empty, stop_admission
 from batchyard.lifecycle.live import LiveCluster
 from batchyard.lifecycle.outcome import MACHINE, Outcome
-from batchyard.lifecycle.plan import AT_ONCE
 from batchyard.lifecycle.up import Confirm, refuse
 from batchyard.lifecycle.vitals import ask, note_failures
 from batchyard.model.errors import BatchyardError, InputError, listed
 from batchyard.providers.boot import plain_console
-from batchyard.tasks import Task
 
 _CONSOLES_KEPT = 10  # of each node
 
@@ -43,8 +40,7 @@ def rebuild(
             )
         if live.head not in nodes:
             live.link(live.head)
-        for node in {live.head, *nodes[:AT_ONCE]}.intersection(live.running):
-            Task(partial(live.link(node).client, patience=3))  # while the recipes run
+        live.reach_ahead(nodes)
         decision = check(live, require_members(live, nodes), replacing=nodes)
         jobs = " Their running jobs are interrupted." if now else ""
         verb = "resets" if all(live.sites.of(node).site.borrows for node in nodes) else "destroys"

@@ -167,11 +167,12 @@ class Run:
         """All of the node, or only its lists of members."""
         live = self._live
         wanted, target = live.wanted(node), live.target(node)
-        seen = probe(target.link, wanted)
+        reading = Task(partial(ledgers.read, target.link)) if node == live.head else None
+        seen = first = probe(target.link, wanted)
         if whole:
             seen = self._install(node, seen)
-        if node == live.head:
-            seen = self._open_ledger(seen)
+        if reading:  # the install phase may have mounted its volume
+            seen = self._open_ledger(reading.result() if seen is first else ledgers.read(target.link), seen)
         ledger = self._await_ledger().read_by(live.identity(node))
         phases: Collection[Phase] = PHASES if whole else ["join"]
         changes = compare(wanted, seen, ledger, phases)
@@ -190,10 +191,10 @@ class Run:
             place.wait_for(frozenset[Need]().union(*wanted.needs.values()))
             self.outcome.changes[node] += run_deploys(target, live.blueprint.folder, deploys, execute=True)
 
-    def _open_ledger(self, seen: Seen) -> Seen:
+    def _open_ledger(self, ledger: Ledger | None, seen: Seen) -> Seen:
         """Gives the head's state afterwards."""
         head = self._live.link(self._live.head)
-        if (ledger := ledgers.read(head)) is None:
+        if ledger is None:
             raise BatchyardError(f"{head.name} has no state volume at {STATE}")
         gaps = ledger_gaps(self._live, ledger)
         if (system := self._live.blueprint.batch_system or "none") != ledger.batch_system:

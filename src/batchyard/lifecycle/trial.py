@@ -6,8 +6,7 @@ from contextlib import suppress
 from typing import Self
 
 from batchyard.batch.protocol import Submission, Worker, as_user
-from batchyard.lifecycle.live import LiveCluster
-from batchyard.lifecycle.plan import AT_ONCE
+from batchyard.lifecycle.live import AT_ONCE, LiveCluster
 from batchyard.model.errors import BatchyardError, last_lines
 from batchyard.model.view import PROOF_USER
 from batchyard.tasks import each, polls

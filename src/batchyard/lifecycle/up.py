@@ -5,9 +5,8 @@ from collections.abc import Callable, Collection
 from batchyard.lifecycle.carry import carry_out, check
 from batchyard.lifecycle.decide import decide
 from batchyard.lifecycle.elastic import keep_standby
-from batchyard.lifecycle.live import LiveCluster
+from batchyard.lifecycle.live import AT_ONCE, LiveCluster
 from batchyard.lifecycle.outcome import Outcome
-from batchyard.lifecycle.plan import AT_ONCE
 from batchyard.model.errors import InputError, listed
 
 Confirm = Callable[[str], None]
@@ -26,6 +25,7 @@ def up(
     at_once: int = AT_ONCE,
 ) -> Outcome:
     """A node's failure is in the outcome, and stops no other. `confirm` raises to save machines from destruction."""
+    live.reach_ahead(only)
     check(live, only)
     with live.changing("up"):
         decision = decide(live, only)

@@ -8,9 +8,9 @@ from testinfra.host import Host
 
 from batchyard.lifecycle import proof
 from batchyard.lifecycle.decide import crowded
-from batchyard.lifecycle.live import LiveCluster
+from batchyard.lifecycle.live import AT_ONCE, LiveCluster
 from batchyard.lifecycle.outcome import Verdict
-from batchyard.lifecycle.plan import AT_ONCE, plan
+from batchyard.lifecycle.plan import plan
 from batchyard.lifecycle.trial import Trial, explain
 from batchyard.model.checks import Listening, Succeeds
 from batchyard.model.errors import BatchyardError, last_lines, listed

@@ -6,8 +6,7 @@ from typing import Literal
 
 from batchyard.batch.choose import ADAPTERS
 from batchyard.batch.protocol import Worker
-from batchyard.lifecycle.live import LiveCluster
-from batchyard.lifecycle.plan import AT_ONCE
+from batchyard.lifecycle.live import AT_ONCE, LiveCluster
 from batchyard.model.errors import BatchyardError
 from batchyard.providers.boot import has_panicked
 from batchyard.ssh.link import UnreachableError, line

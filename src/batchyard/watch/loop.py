@@ -16,10 +16,12 @@ from batchyard.model.errors import BatchyardError, listed
 from batchyard.progress import Progress
 from batchyard.project.files import read_inventory
 from batchyard.watch.act import act
-from batchyard.watch.decide import Verdict, decide
+from batchyard.watch.decide import Orders, Verdict, decide
 from batchyard.watch.look import look, recall, remember
 from batchyard.watch.metrics import Metrics
 from batchyard.watch.world import Memory, World
+
+_RECENT_SECONDS = 2
 
 
 def log(level: str, event: str, **facts: object) -> None:
@@ -99,8 +101,12 @@ class Watch:
                 live.refuse_if_behind()
             return
         cycle.stale = False
+        seen = live.observation
         with live.changing("watch"):
-            world, verdict = self._judge(live)
+            # Starting harms no job, and whoever had started workers for the same ones would have changed the site.
+            is_recent = time.time() - world.now < _RECENT_SECONDS and live.observation == seen
+            if not (is_recent and verdict.orders == Orders(start=verdict.orders.start)):
+                world, verdict = self._judge(live)
             self._tell(live, world, verdict, cycle)
             for action, nodes, outcome in act(live, verdict.orders, verdict.memory):
                 log(

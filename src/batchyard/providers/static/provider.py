@@ -1,5 +1,6 @@
 """The provider for existing machines. To create one is to adopt it, and to destroy one is to forget it."""
 
+import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -38,6 +39,8 @@ class Static(Provider[StaticSite]):
         self._notes = NoteFiles(cluster, lambda: self.root_at(*self._keeper))
         self.locks = NoteLock(self._notes)
         self._record: Record | None = None
+        self._unwritten: list[Callable[[dict[str, Tags]], object]] = []
+        self._up_until: dict[str, float] = {}
 
     @cached_property
     def _discovered(self) -> Mapping[str, Collection[str]]:
@@ -96,11 +99,17 @@ class Static(Provider[StaticSite]):
             return True
         return False
 
+    def _is_up(self, address: str) -> bool:
+        """A command looks before and after it takes the lock, and each knock costs the machine an sshd."""
+        if time.monotonic() > self._up_until.get(address, 0) and self._answers(address):
+            self._up_until[address] = time.monotonic() + _ANSWER_SECONDS
+        return time.monotonic() <= self._up_until.get(address, 0)
+
     def observe(self) -> Observation:
         """Nobody can say that a machine which does not answer is off."""
         record = self._record = self._notes.record()
         adopted = record.borrowed if record else {}
-        answers = each([tags.address for tags in adopted.values()], self._answers, _AT_ONCE)
+        answers = each([tags.address for tags in adopted.values()], self._is_up, _AT_ONCE)
         machines = {
             node: Machine(tags, "running", tags.address)
             for (node, tags), up in zip(adopted.items(), answers, strict=True)
@@ -115,12 +124,18 @@ class Static(Provider[StaticSite]):
     def _store(
         self, record: Record | None = None, change: Callable[[dict[str, Tags]], object] = lambda _: None
     ) -> Record:
+        """One write takes the changes of all who wait for it."""
+        self._unwritten.append(change)
         with self._writing:
-            borrowed = dict(self._record.borrowed) if self._record else {}
-            change(borrowed)
-            base = record or self._record
-            assert base
-            self._record = self._notes.store(base.model_copy(update={"borrowed": borrowed}))
+            if record or change in self._unwritten:
+                changes, borrowed = list(self._unwritten), dict(self._record.borrowed) if self._record else {}
+                for waiting in changes:
+                    waiting(borrowed)
+                base = record or self._record
+                assert base
+                self._record = self._notes.store(base.model_copy(update={"borrowed": borrowed}))
+                del self._unwritten[: len(changes)]
+            assert self._record
             return self._record
 
     def claim(self, record: Record, create: Sequence[Shape]) -> Record:
