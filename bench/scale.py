@@ -54,6 +54,7 @@ class Simulation:
         for path, text in files.items():
             self.write(path, text)
         own = {"SIMULATED": folder, "BATCHYARD_HOME": folder / "home", "PYTHONPATH": f"{BENCH}:{folder / 'plugin'}"}
+        own["BATCHYARD_INVENTORY"] = "inventories/many.py"
         self.environment = os.environ | {name: str(value) for name, value in own.items()}
 
     def write(self, path, text):
@@ -141,17 +142,6 @@ def runs(nodes):
         show("one setting, batchyard", world.batchyard("up", expect=f"{nodes} nodes changed"), nodes)
 
 
-def queries(nodes, jobs):
-    print(f"{nodes} simulated nodes and {jobs} jobs")
-    with simulation() as world:
-        world.declare(nodes)
-        world.batchyard("up")
-        world.call("fill_queue", jobs)
-        for words in (["status"], ["search", 'batch == "busy"'], ["watch", "--once"]):
-            show(words[0], cost := world.batchyard(*words), nodes)
-            print(f"    calls: {cost.calls}")
-
-
 def wide(nodes):
     """Inputs that are large in other ways than their number of nodes."""
     roles = [f"role{number}" for number in range(200)]
@@ -176,7 +166,6 @@ def main():
     parser.add_argument("--nodes", type=int, nargs="*", default=[100, 1000, 5000])
     for nodes in parser.parse_args().nodes:
         runs(nodes)
-    queries(1000, 50_000)
     wide(201)
 
 

@@ -68,7 +68,7 @@ def _folders(steps):
 
 def run(pools, uids, folder, ssh_config, *, sudo=False, naked=False):
     variables = {node: {} for nodes, _ in pools.values() for node in nodes}
-    plays = [{"hosts": "all", "tasks": [{"raw": _PYTHON}]}] if naked else []
+    plays = [{"hosts": "all", "strategy": "linear", "tasks": [{"raw": _PYTHON}]}] if naked else []
     for pool, (_, steps) in pools.items():
         tasks = [_task(step, uids, variables) | {"register": step.name} for step in steps]
         tasks.insert(1, _folders(steps))

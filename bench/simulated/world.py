@@ -103,9 +103,14 @@ class World:
     def __init__(self):
         self.record, self.tags, self.nodes = None, {}, {}
         self.ledger, self.ran, self.queue, self.memory = "", [], "", ""
-        self.calls, self.hanging, self.jobs = Counter(), set(), 0
+        self.calls, self.hanging, self.jobs, self.delays = Counter(), set(), 0, {}
+
+    def delay(self, seconds):
+        """By the kind of call."""
+        self.delays = seconds
 
     def observe(self):
+        time.sleep(self.delays.get("observe", 0))
         return json.dumps([self.record, self.tags])
 
     def claim(self, record):
@@ -151,6 +156,7 @@ class World:
         text = f"{command}\n{given.decode()}"
         kind, answer = self._answer(node, text, files)
         self.calls[kind] += 1
+        time.sleep(self.delays.get(kind, 0))
         return 0, answer
 
     def _answer(self, node, text, files):

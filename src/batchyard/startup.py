@@ -4,14 +4,24 @@ import atexit
 import gc
 import os
 import signal
+import sys
+from importlib import import_module
 
 _TIDY_SECONDS = 3
 
 
 def collect_garbage_rarely() -> None:
     """Imports make many objects and no garbage, and at exit none is worth finding. Together that is 0.15 s."""
-    gc.set_threshold(100_000)
+    gc.set_threshold(250_000)
     atexit.register(gc.freeze)
+
+
+def import_paramiko_alone() -> None:
+    """It would spend 30 ms on `invoke`, to read SSH settings. OpenSSH reads those for us."""
+    if "invoke" not in sys.modules:
+        sys.modules["invoke"] = None  # type: ignore[assignment]
+        import_module("paramiko")
+        del sys.modules["invoke"]
 
 
 def exit_on_interrupt(message: str = "Interrupted. The same command finishes the work.", status: int = 130) -> None:

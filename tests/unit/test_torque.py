@@ -1,6 +1,5 @@
 """Torque's parsers, on the recorded output of a real server."""
 
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -48,7 +47,7 @@ def test_why_a_worker_is_down(inside, reason):
 
 
 def test_jobs_that_have_not_ended():
-    assert [replace(job, demand=None) for job in parse_jobs(recorded("qstat-x-mixed"))] == [
+    assert [job._replace(demand=None) for job in parse_jobs(recorded("qstat-x-mixed"))] == [
         Job("7.head", "alice", "running", ("worker-01",)),
         Job("8.head", "alice", "running", ("worker-01",)),
         Job("9.head", "alice", "running", ("worker-02",)),
@@ -61,7 +60,7 @@ def test_jobs_that_have_not_ended():
 def test_a_job_on_several_nodes_with_control_characters_in_its_environment():
     text = recorded("qstat-x-t-array").replace(">C<", ">R<").replace("PBS_O_QUEUE=", "X=\x01\x1b,PBS_O_QUEUE=")
     job = parse_jobs(text.replace("worker-01/1", "w-10/0-1+w-2-0/0,3+w-10/2"))[0]
-    assert replace(job, demand=None) == Job("6[1].head", "alice", "running", ("w-10", "w-2"))
+    assert job._replace(demand=None) == Job("6[1].head", "alice", "running", ("w-10", "w-2"))
 
 
 @pytest.mark.parametrize("text", ["", "qstat: cannot connect", "<Data><Job>"])

@@ -3,7 +3,6 @@
 import json
 import re
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import replace
 from typing import Any
 
 from batchyard.batch.protocol import SILENT, Demand, Job, Submission, Worker, WorkerState, in_lots, is_enabled
@@ -76,7 +75,7 @@ def parse_jobs(text: str, head: str) -> list[Job]:
             jobs.append(job)
         elif "RemoteHost" in ad or ad["JobStatus"] in _ON_A_WORKER:  # one that was removed may still be ending
             nodes = (_node(ad["RemoteHost"]),) if "RemoteHost" in ad else ()
-            jobs.append(replace(job, state="running", nodes=nodes))
+            jobs.append(job._replace(state="running", nodes=nodes))
     return jobs
 
 

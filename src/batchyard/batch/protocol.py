@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Literal, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 from batchyard.model.view import PROOF_USER
 from batchyard.ssh.link import Link, line
@@ -52,8 +52,7 @@ class Demand:
     queues: frozenset[str] = frozenset()  # one of which a worker must serve. With none, any.
 
 
-@dataclass(frozen=True)
-class Job:
+class Job(NamedTuple):
     id: str
     user: str
     state: Literal["queued", "running"]

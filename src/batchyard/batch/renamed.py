@@ -35,7 +35,7 @@ class Renamed:
         return replace(demand, features=features)
 
     def _as_listed(self, jobs: Sequence[Job]) -> list[Job]:
-        return [replace(job, nodes=tuple(map(self._host, job.nodes))) for job in jobs]
+        return [job._replace(nodes=tuple(map(self._host, job.nodes))) for job in jobs]
 
     def workers(self, jobs: Sequence[Job] | None = None) -> dict[str, Worker]:
         found = self._batch.workers(None if jobs is None else self._as_listed(jobs))
@@ -43,8 +43,7 @@ class Renamed:
 
     def jobs(self) -> list[Job]:
         return [
-            replace(
-                job,
+            job._replace(
                 nodes=tuple(map(self._node, job.nodes)),
                 queued_on=job.queued_on and self._node(job.queued_on),
                 demand=job.demand and self._demand(job.demand),

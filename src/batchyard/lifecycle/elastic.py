@@ -7,10 +7,9 @@ from batchyard.converge.compare import Change
 from batchyard.lifecycle import machines, standby
 from batchyard.lifecycle.carry import carry_out, check
 from batchyard.lifecycle.decide import decide
-from batchyard.lifecycle.drain import drain, occupied, stop_admission
+from batchyard.lifecycle.drain import DRAIN_SECONDS, drain
 from batchyard.lifecycle.live import LiveCluster
 from batchyard.lifecycle.outcome import MACHINE, Outcome
-from batchyard.providers.protocol import NoRoomError
 from batchyard.tasks import each
 
 
@@ -28,10 +27,9 @@ def intend(live: LiveCluster, add: Collection[str], give_up: Collection[str]) ->
     live.amend(**checked_intent(live, add, give_up))
 
 
-def retire(live: LiveCluster, nodes: Collection[str], purpose: str) -> Outcome:
-    """Give up those that run no job. Each stands by if its pool lacks one that does, and is else destroyed."""
-    stop_admission(live, nodes, purpose)
-    busy, members = occupied(live, nodes, queues=True), set(live.members)
+def retire(live: LiveCluster, nodes: Collection[str], purpose: str, seconds: float = 0) -> Outcome:
+    """Give up those that run no job by then. Each stands by if its pool lacks one that does, and is else destroyed."""
+    busy, members = drain(live, nodes, purpose, seconds), set(live.members)
     live.scheduler().resume([node for node in busy if node in members])
     outcome = Outcome(notes=[f"A job has just started on {node}, so it stays." for node in busy])
     if empty := [node for node in nodes if node not in busy]:
@@ -50,16 +48,13 @@ def _suspend(live: LiveCluster, outcome: Outcome, node: str) -> None:
 
 
 def keep_standby(live: LiveCluster) -> Outcome:
-    """Make and prove those that are lacking, and suspend those that still run."""
+    """Make and prove those that are lacking, and suspend those that still run. A full site is a `NoRoomError`."""
     outcome = Outcome()
     if new := standby.lacking(live):
-        try:
-            intend(live, new, [])
-        except NoRoomError as error:
-            return Outcome(notes=[f"There is no room for standby workers: {error}"])
+        intend(live, new, [])
         outcome.add(carry_out(live, decide(live, new)))
     running = [node for node in standby.standing_by(live) if live.state(node) == "running"]
     if nodes := [node for node in (*new, *running) if node not in outcome.failures]:
-        drain(live, nodes, "stand by")  # the job that proved one is listed for a moment longer
-        outcome.add(retire(live, nodes, "stand by"))
+        # The job that proved one is listed for a moment longer.
+        outcome.add(retire(live, nodes, "stand by", DRAIN_SECONDS))
     return outcome

@@ -61,7 +61,7 @@ def recorded(live: LiveCluster, node: str) -> PoolImages | None:
 
 def order_of(live: LiveCluster, node: str, edition: str | None = None) -> Order:
     profile, known = live.blueprint.slots[node], recorded(live, node)
-    install = live.sample(node).install_phase() if bakes(live, node) else None
+    install = live.declared(node).install_phase() if bakes(live, node) else None
     edition = (known.current.edition if known else "") if edition is None else edition
     return Order(profile.system, profile.vendor_image, install, label_of(live, node), edition)
 

@@ -237,20 +237,11 @@ class LiveCluster:
             self._wanted[node] = self.renderer.wanted(member)
         return self._wanted[node]
 
-    def declared(self, node: str) -> Wanted:
-        """What the node would be on a new machine."""
-        member, profile = self.topology.nodes[node], self.blueprint.slots[node]
-        anew = replace(
-            member, profile=profile, cpus=profile.pool.cpus, memory=profile.pool.memory, gpus=profile.pool.gpus
-        )
-        return self.wanted(node) if anew == member else self.renderer.wanted(anew)
-
-    def sample(self, slot: str) -> Wanted:
-        """What a node there would be, even while its pool is empty."""
-        if slot in (nodes := self.topology.nodes):
-            return self.declared(slot)
-        pool = (profile := self.blueprint.slots[slot]).pool
-        return self.renderer.wanted(Node(slot, nodes[self.head].address, profile, pool.cpus, pool.memory, pool.gpus))
+    def declared(self, slot: str) -> Wanted:
+        """What a new machine there would be, even while its pool is empty."""
+        nodes, pool = self.topology.nodes, (profile := self.blueprint.slots[slot]).pool
+        anew = Node(slot, nodes.get(slot, nodes[self.head]).address, profile, pool.cpus, pool.memory, pool.gpus)
+        return self.wanted(slot) if anew == nodes.get(slot) else self.renderer.wanted(anew)
 
     def require_known(self, node: str) -> None:
         if node not in self.blueprint.slots and self.state(node) == "absent":

@@ -8,6 +8,7 @@ from batchyard.lifecycle.elastic import keep_standby
 from batchyard.lifecycle.live import AT_ONCE, LiveCluster
 from batchyard.lifecycle.outcome import Outcome
 from batchyard.model.errors import InputError, listed
+from batchyard.providers.protocol import NoRoomError
 
 Confirm = Callable[[str], None]
 
@@ -33,5 +34,8 @@ def up(
             confirm(f"This destroys {listed(decision.remove)}, which {live.name} is no longer to have.")
         outcome = carry_out(live, decision, diffs=diffs, at_once=at_once)
         if only is None and not outcome.failures:
-            outcome.add(keep_standby(live))
+            try:
+                outcome.add(keep_standby(live))
+            except NoRoomError as error:
+                outcome.notes.append(f"There is no room for standby workers: {error}")
         return outcome

@@ -198,7 +198,7 @@ def _flows(site: Site, live: LiveCluster | None, services: Services) -> list[Flo
         if live:
             slots = [pool.slots[0] for pool in live.blueprint.cluster.pools if pool.slots]
             return flows(
-                site, {pool_of(n): live.sample(n) for n in slots if live.blueprint.slots[n].site.name == site.name}
+                site, {pool_of(n): live.declared(n) for n in slots if live.blueprint.slots[n].site.name == site.name}
             )
     with suppress(BatchyardError):
         return flows(site, {"nodes": services.wanted})

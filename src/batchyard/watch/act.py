@@ -35,7 +35,7 @@ def act(live: LiveCluster, orders: Orders, memory: Memory) -> Iterator[tuple[str
         "restore": _converge,
         "remove": lambda live, nodes: retire(live, nodes, IDLE),
         "start": _start,
-        "stock": _stock,
+        "stock": lambda live, _: keep_standby(live),
         "renew": lambda live, nodes: _replace(live, nodes, OLD, 0),
     }
     for action, step in steps.items():
@@ -99,33 +99,30 @@ def _replace(live: LiveCluster, nodes: list[str], purpose: str, drain_seconds: f
     return outcome
 
 
-def _stock(live: LiveCluster, nodes: list[str]) -> Outcome:
-    checked_intent(live, nodes, [])  # a full site is a setback
-    return keep_standby(live)
-
-
 def _start(live: LiveCluster, nodes: list[str]) -> Outcome:
-    intend(live, nodes, [])
+    if not set(nodes).issubset(live.members):
+        intend(live, nodes, [])
     return _converge(live, nodes)
 
 
-def _fitting(live: LiveCluster, nodes: list[str]) -> list[str]:
-    """As many of them as their site has room for."""
-    causes = []
+def _admitted(live: LiveCluster, nodes: list[str]) -> list[str]:
+    """As many of them as their site has room for. If that is all, they are members now."""
 
     def is_too_many(count: int) -> bool:
         try:
             checked_intent(live, nodes[:count], [])
-        except BatchyardError as error:  # `_start` reports any other cause
-            causes.append(error)
+        except BatchyardError as error:
             return isinstance(error, NoRoomError)
         return False
 
-    if not is_too_many(len(nodes)):
-        return nodes
-    most = bisect_left(range(1, len(nodes)), True, key=is_too_many)
-    live.progress.say(f'The site "{live.sites.site_of(nodes[0])}" is full: {causes[0]}')
-    return nodes[:most]
+    try:
+        intend(live, nodes, [])
+    except NoRoomError as error:
+        live.progress.say(f'The site "{live.sites.site_of(nodes[0])}" is full: {error}')
+        return nodes[: bisect_left(range(1, len(nodes)), True, key=is_too_many)]
+    except BatchyardError:
+        pass  # `_start` meets it again, and reports it
+    return nodes
 
 
 def _with_room(live: LiveCluster, nodes: list[str], memory: Memory) -> Iterator[list[str]]:
@@ -133,7 +130,7 @@ def _with_room(live: LiveCluster, nodes: list[str], memory: Memory) -> Iterator[
     passed: set[str] = set()
     while nodes:
         for group in live.sites.by_site(nodes).values():
-            yield _fitting(live, group)
+            yield _admitted(live, group)
         if not (short := {pool_of(node) for node in nodes if live.state(node) != "running"}):
             return
         passed |= short

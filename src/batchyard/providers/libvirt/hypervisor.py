@@ -18,7 +18,14 @@ from batchyard.providers.libvirt.storage import Storage, found, set_note
 from batchyard.providers.libvirt.survey import Domain
 from batchyard.providers.protocol import MachineState, Shape
 from batchyard.providers.stored import Record, Tags
-from batchyard.tasks import Semaphore
+from batchyard.tasks import Semaphore, each
+
+_CALLS_AT_ONCE = 5  # as many as libvirtd takes from one client
+_KINDS = (
+    libvirt.VIR_CONNECT_LIST_DOMAINS_ACTIVE,
+    libvirt.VIR_CONNECT_LIST_DOMAINS_PAUSED,
+    libvirt.VIR_CONNECT_LIST_DOMAINS_TRANSIENT,
+)
 
 
 @dataclass(frozen=True)
@@ -45,18 +52,17 @@ class Hypervisor:
 
     # What the lab does otherwise
 
-    @remote
     def domains(self) -> list[Domain]:
-        def named(flags: int) -> set[str]:
-            return {domain.name() for domain in self.connection().listAllDomains(flags)}
-
-        active, paused = named(libvirt.VIR_CONNECT_LIST_DOMAINS_ACTIVE), named(libvirt.VIR_CONNECT_LIST_DOMAINS_PAUSED)
-        transient, domains = named(libvirt.VIR_CONNECT_LIST_DOMAINS_TRANSIENT), []
-        for domain in self.connection().listAllDomains():
-            if text := found(lambda _, domain=domain: domain.XMLDesc(libvirt.VIR_DOMAIN_XML_INACTIVE), ""):
-                name = domain.name()
-                domains.append(Domain(xml.parse_domain(text), name in active, name in paused, name not in transient))
-        return domains
+        """libvirt has no call for all definitions, so several are on their way at once."""
+        self.connection()
+        everything, *lists = each((0, *_KINDS), self._listed)
+        active, paused, transient = ({domain.name() for domain in some} for some in lists)
+        lots = [everything[at::_CALLS_AT_ONCE] for at in range(min(_CALLS_AT_ONCE, len(everything)))]
+        return [
+            Domain(own, own.name in active, own.name in paused, own.name not in transient)
+            for lot in each(lots, self._definitions)
+            for own in lot
+        ]
 
     @remote
     def network_id(self, name: str) -> str | None:
@@ -119,6 +125,15 @@ class Hypervisor:
         return data.getvalue()
 
     # The rest
+
+    @remote
+    def _listed(self, flags: int) -> list[Any]:
+        return list(self.connection().listAllDomains(flags))
+
+    @remote
+    def _definitions(self, domains: list[Any]) -> list[xml.Definition]:
+        texts = (found(domain.XMLDesc, libvirt.VIR_DOMAIN_XML_INACTIVE) for domain in domains)
+        return [xml.parse_domain(text) for text in texts if text]
 
     @remote
     def common_cpu(self, models: list[str]) -> str:

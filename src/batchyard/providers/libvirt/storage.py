@@ -13,7 +13,7 @@ from batchyard.providers.stored import Stored
 _CHUNK = 1 << 18
 
 
-def found(look_up: Any, name: str) -> Any:
+def found(look_up: Any, name: object) -> Any:
     """What a `lookupByName` gives, or None when there is no such thing."""
     try:
         return look_up(name)
