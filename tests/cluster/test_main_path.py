@@ -138,6 +138,10 @@ def test_ganglia_draws_every_node(lab):
         tunnel.communicate()
 
 
+def test_ganglias_collector_has_room_for_a_burst(lab):
+    assert "rb16777216" in lab.on("head-1", "ss -Huam sport = 8649")
+
+
 def test_no_secret_is_in_a_tag(lab):
     munge = lab.on("worker-1", "cat /etc/munge/munge.key")
     for domain in lab.virsh("list", "--all", "--name").stdout.split():
