@@ -3,13 +3,13 @@ INVENTORY ?= inventories/sclab.py
 BIN := .venv/bin
 # Tests spend much of their time waiting for daemons, so several files run at once, the slowest first.
 # Each has a process of its own: pytest-xdist does not work under gevent.
-SLOWEST := $(patsubst %,tests/cluster/test_%.py,campus chaos main_path hypervisors watch batch_contract day_to_day upgrade backup torque naked_images)
+SLOWEST := $(patsubst %,tests/cluster/test_%.py,campus chaos main_path hypervisors watch batch_contract day_to_day survey upgrade backup torque naked_images)
 SUITES := $(SLOWEST) $(filter-out $(SLOWEST) %/test_day_two.py,$(wildcard tests/cluster/test_*.py tests/clouds/test_*.py tests/node/test_*.py)) tests/unit
 ON_13 := $(addsuffix @debian-13,$(filter-out %/test_docs_examples.py,$(wildcard tests/node/test_*.py)))
 DAY_TWO := day-two-slurm day-two-torque day-two-htcondor
 RUN_SUITES := $(MAKE) --no-print-directory --jobs=3 --keep-going --output-sync=target $(DAY_TWO) $(SUITES)
 CAMPAIGNS := chaos-slurm chaos-torque chaos-htcondor
-SHELL_FILES := .ci/run $(shell find src templates tests -name '*.sh' -o -name '*.sh.j2')
+SHELL_FILES := .ci/run $(shell find src probes templates tests -name '*.sh' -o -name '*.sh.j2')
 
 .PHONY: up down install install-dev lint test test-all chaos bench docs $(DAY_TWO) $(SUITES) $(ON_13) $(CAMPAIGNS)
 
@@ -75,6 +75,7 @@ bench: install
 	$(BIN)/python bench/run.py
 	$(BIN)/python bench/scale.py
 	$(BIN)/python bench/queries.py
+	$(BIN)/python bench/survey.py
 	$(BIN)/python bench/reads.py
 
 docs: install

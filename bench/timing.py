@@ -67,11 +67,11 @@ def boot_floor(inventory):
         return time.monotonic() - start
 
 
-def ssh_floor(inventory):
+def ssh_floor(inventory, command="true"):
     with LiveCluster(read_inventory(inventory)) as live:
         hosts = [(machine.tags.address, machine.tags.host_key) for machine in live.observation.machines.values()]
         given = {"control": str(live.lab.sockets / "control"), "key": str(live.login.file), "nodes": hosts}
-    return timed(sys.executable, Path(__file__).with_name("floor.py"), json.dumps(given))
+    return timed(sys.executable, Path(__file__).with_name("floor.py"), json.dumps(given), command)
 
 
 @contextmanager

@@ -121,11 +121,13 @@ class Yard:
         file.write_bytes(text if isinstance(text, bytes) else dedent(text).lstrip("\n").encode())
         return file
 
-    def declare(self, *pools, site="containers", name="demo", **attributes):
+    def declare(self, *pools, site="containers", name="demo", features=None, **attributes):
         pools = pools or (HEAD, WORKERS)
         names = re.findall(r'Pool\("(\w+)"', " ".join(pools))
         rows = ["from batchyard import Cluster, Pool", f"cluster = Cluster(name={name!r}, site={site!r}, pools=["]
         rows += [*(f"    {pool}," for pool in pools), f"], attributes={attributes!r})"]
+        if features:
+            rows[-1] = rows[-1].replace("], ", f"], features={features!r}, ", 1)
         if IMAGE:
             rows = [re.sub(r', "ganglia_\w+"', "", row) for row in rows]
             rows[-1] = rows[-1].replace("], ", f"], image={IMAGE!r}, ", 1)
@@ -188,7 +190,7 @@ class Yard:
         return self.pyinfra("deploys/cluster.py", *words, **options)
 
     def json(self, *words, **options):
-        at = 2 if words[0] == "site" else 1
+        at = 2 if words[0] in ("site", "bench") else 1
         return json.loads(self.batchyard(*words[:at], "--json", *words[at:], **options).stdout)
 
     def changes(self, command="plan", *words, **options):

@@ -171,7 +171,7 @@ class World:
             return "ledger", self.ledger
         if "sinfo --noheader" in text:
             state = "allocated|1/0/0/1" if self.queue else "idle|0/1/0/1"
-            return "sinfo", "".join(f"{name}|{state}|none\n" for name in self._workers())
+            return "sinfo", "".join(f"{name.rpartition('-')[0]}|{name}|{state}|none\n" for name in self._workers())
         if "squeue --noheader" in text:
             return "squeue", f"SelectTypeParameters=CR_CPU_Memory\n{self.queue}"
         if " sbatch " in text:

@@ -22,6 +22,8 @@ from batchyard.lifecycle.verify import host_of, verify
 from batchyard.onboarding.check import check_site
 from batchyard.onboarding.prepare import prepare_site
 from batchyard.project.files import read_inventory
+from batchyard.survey.bench import bench_cpu, bench_storage, predict
+from batchyard.survey.probe import probe, probe_by_jobs
 from batchyard.watch.loop import Watch
 
 __all__ = [
@@ -29,6 +31,8 @@ __all__ = [
     "Repository",
     "Watch",
     "backup",
+    "bench_cpu",
+    "bench_storage",
     "check_site",
     "down",
     "drain",
@@ -37,7 +41,10 @@ __all__ = [
     "host_of",
     "migrate",
     "plan",
+    "predict",
     "prepare_site",
+    "probe",
+    "probe_by_jobs",
     "read_inventory",
     "readmit",
     "rebuild",

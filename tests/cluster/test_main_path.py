@@ -142,6 +142,14 @@ def test_ganglias_collector_has_room_for_a_burst(lab):
     assert "rb16777216" in lab.on("head-1", "ss -Huam sport = 8649")
 
 
+def test_probes_see_the_vms_as_they_are(lab):
+    own = lab.json("probe", "worker-1")["nodes"]["worker-1"]
+    assert (own["cpu"]["cores"], own["kernel"]["cgroup"], own["software"]["root"]) == (1, 2, "6.38.04")
+    assert own["mounts"]["/home"]["type"] == "nfs4" and own["disks"]["devices"]["vda"]["gib"] == 10
+    assert own["virtualisation"]["vm"] in ("qemu", "kvm") and 0.9 < own["memory"]["gib"] < 1
+    assert lab.json("probe", "worker-2", "--via", "batch")["nodes"]["worker-2"]["cpu"] == own["cpu"]
+
+
 def test_no_secret_is_in_a_tag(lab):
     munge = lab.on("worker-1", "cat /etc/munge/munge.key")
     for domain in lab.virsh("list", "--all", "--name").stdout.split():

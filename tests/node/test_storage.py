@@ -48,6 +48,12 @@ def test_users_write_to_their_own_part_of_xrootd_and_read_all(site):
     )
 
 
+def test_the_storage_benchmark_reads_from_xrootd(site):
+    url = "root://head-1//data/user/alice/f"
+    assert site.json("bench", "storage", url, "--limit", "worker-1")["steps"][0]["bytes"] == len("hers\n")
+    assert "3011" in site.batchyard("bench", "storage", f"{url}g", "--limit", "worker-1", status=1).stderr
+
+
 @pytest.mark.parametrize(
     ("node", "port"), [("head-1", 1094), ("head-1", 1213), ("head-1", 3128), ("storage-1", 1095), ("storage-2", 24007)]
 )

@@ -16,6 +16,19 @@ RUNNING = Job("1.0@head-1", "alice", "running", ("w-1",), demand=LEAST)
 SILENT = "it does not answer the server"
 
 
+@pytest.mark.parametrize(
+    ("requirements", "flags"),
+    [
+        ('/Expr((AVX2) && (TARGET.Arch == "X86_64") && (TARGET.Memory >= RequestMemory))/', {"avx2"}),
+        ("/Expr((TARGET.a =?= true && b) && (TARGET.Disk >= 1))/", {"a", "b"}),
+        ("/Expr((a || b) && (!c) && (d == false))/", set()),
+    ],
+)
+def test_the_flags_that_a_job_cannot_do_without(requirements, flags):
+    ad = {"GlobalJobId": "head-1#1.0#1", "Owner": "alice", "JobStatus": 1, "Requirements": requirements}
+    assert parse_jobs(json.dumps([ad]), "head-1")[0].demand.flags == flags
+
+
 def test_jobs_of_several_queues():
     def ad(number, status, queue="head-1", **more):
         return {"GlobalJobId": f"{queue}.internal#{number}#1798", "Owner": "alice", "JobStatus": status, **more}

@@ -5,7 +5,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from batchyard.model.errors import InputError
-from batchyard.model.query import AnyOf, select
+from batchyard.model.query import AnyOf, Query
+
+
+def select(text, nodes):
+    return Query(text).select(nodes)
 
 
 def node(name, cores, *roles):

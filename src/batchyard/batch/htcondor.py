@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 from batchyard.batch.protocol import SILENT, Demand, Job, Submission, Worker, WorkerState, in_lots, is_enabled
@@ -17,8 +17,12 @@ _SETTLE_SECONDS = 60
 _QUEUED, _ON_A_WORKER = (1, 5), (2, 6, 7)  # idle, held; running, sending output, suspended
 _HELD, _ON_THE_SUBMIT_NODE = 5, (7, 9, 12)  # the universes scheduler, grid and local
 _SLOTS = (
-    "condor_status -json -attributes Machine,SlotType,Draining,DrainReason,Unfit,LastHeardFrom,ClientMachine,Activity"
+    "condor_status -json -attributes "
+    "Machine,SlotType,Draining,DrainReason,Unfit,LastHeardFrom,ClientMachine,Activity,Pool,BatchyardFeatures"
 )
+_FEATURES = "/var/lib/condor/features"
+# An attribute that stands alone between two conjunctions, or is compared with true.
+_FLAG = re.compile(r"(?:^|&&)[( ]*(?:target\.)?([a-z]\w*)(?: *(?:==|=\?=|is) *true)?[) ]*(?=&&|$)")
 # The head's own queue is asked directly, since the collector learns of it only some time after it starts.
 _JOBS = """fields=GlobalJobId,Owner,JobStatus,RemoteHost,JobUniverse,Requirements,RequestCpus,RequestMemory,RequestGPUs
 ask() { condor_q -allusers -json -attributes $fields "$@"; }
@@ -52,14 +56,16 @@ def _node(name: str) -> str:
 
 
 def _demand(ad: Ad) -> Demand | None:
-    """Of its requirements, only a pool or a machine by name is read. A formula counts as the least request."""
+    """Of its requirements, only a pool, a machine and flags are read. A formula counts as the least request."""
     if ad["JobStatus"] == _HELD or ad.get("JobUniverse") in _ON_THE_SUBMIT_NODE:
         return None
     cores, memory = (value if isinstance(value := ad.get(key), int) else 1 for key in ("RequestCpus", "RequestMemory"))
     gpus = value if isinstance(value := ad.get("RequestGPUs", 0), int) else 1
     named = re.findall(r'\b(?:Pool|Machine) *(?:==|=\?=|is) *"([\w-]+)', str(ad.get("Requirements")), re.IGNORECASE)
     features = tuple(frozenset([name.lower()]) for name in named) or (frozenset(),)
-    return Demand(cores=cores, memory=memory * MIB, holds_memory=True, features=features, gpus=gpus)
+    asked = str(ad.get("Requirements", "")).lower().removeprefix("/expr(").removesuffix(")/")
+    flags = frozenset(_FLAG.findall(asked))
+    return Demand(cores=cores, memory=memory * MIB, holds_memory=True, features=features, gpus=gpus, flags=flags)
 
 
 def parse_jobs(text: str, head: str) -> list[Job]:
@@ -101,7 +107,8 @@ def parse_workers(text: str, now: int, jobs: Sequence[Job], head: str) -> dict[s
             state, reason = "draining", ad.get("DrainReason", "it is draining")
         elif ad.get("Unfit") != "":
             state, reason = "down", ad.get("Unfit", "it has not checked its file systems yet")
-        workers[_node(ad["Machine"])] = Worker(state, has_jobs, reason, silent=reason == SILENT)
+        features = frozenset(f"{ad.get('Pool', '')} {ad.get('BatchyardFeatures', '')}".split())
+        workers[_node(ad["Machine"])] = Worker(state, has_jobs, reason, reason == SILENT, features)
     return workers
 
 
@@ -134,7 +141,9 @@ class HTCondor:
                 _SUBMIT,
                 job.log,
                 f"error={job.log}",
-                f'requirements=Machine=="{job.node}.{DOMAIN}"',
+                f'requirements=Machine=="{job.node}.{DOMAIN}"'
+                if job.user
+                else f'requirements=split(Machine, ".")[0]=="{job.node}"',
                 *options,
                 *job.options,
             )
@@ -200,6 +209,23 @@ class HTCondor:
         """A drain ends when its worker restarts, so a worker without this file keeps users' jobs away by itself."""
         call = "touch" if admitted else "rm -f"
         each(workers, lambda worker: worker.script(f"{call} /var/lib/condor/admitted", "admit users' jobs"), 64)
+
+    def set_features(self, workers: Mapping[Link, Mapping[str, bool]]) -> None:
+        """A worker reads its file every few seconds, and then tells the collector."""
+
+        def write(link: Link) -> None:
+            rows = [f"{name} = {str(has).lower()}" for name, has in workers[link].items()]
+            rows.append(f'BatchyardFeatures = "{" ".join(name for name, has in workers[link].items() if has)}"')
+            text = line("printf", "%s\\n", *rows)
+            link.script(f"umask 022; {text} >{_FEATURES}.new; mv {_FEATURES}.new {_FEATURES}", "take its features")
+
+        each(workers, write, 64)
+        for _ in polls(_SETTLE_SECONDS, 0.5):
+            view = self._view()
+            pairs = ((view[link.host], named) for link, named in workers.items() if link.host in view)
+            if all((name in seen.features) == has for seen, named in pairs for name, has in named.items()):
+                return
+        raise BatchyardError(f"HTCondor does not show the workers' new features after {_SETTLE_SECONDS} s")
 
     def write_off(self, nodes: Collection[str], reason: str, lost: Sequence[Job], *, hurry: bool = False) -> None:
         """HTCondor keeps no list of workers, so these are forgotten. The end of a job's shadow is what queues it.

@@ -1,7 +1,7 @@
 """What the lifecycle asks of a batch system. Every call takes many nodes or jobs, and costs one round trip."""
 
-from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, Protocol
 
 from batchyard.model.view import PROOF_USER
@@ -13,6 +13,8 @@ WorkerState = Literal["idle", "busy", "draining", "down"]
 OURS = "batchyard: "
 # Starts the reason of a worker that keeps jobs away by itself, until its file systems are back. It counts as down.
 UNFIT = "unfit: "
+# Starts the reason of a worker that fails what a role requires. It stays drained until its probes pass.
+UNMET = "probe: "
 SILENT = "it does not answer the server"
 
 
@@ -22,11 +24,16 @@ class Worker:
     has_jobs: bool = False
     reason: str = ""
     silent: bool = False  # it does not answer the server, which a drain does not hide
+    features: frozenset[str] = field(default=frozenset(), compare=False)
 
     @property
     def held_back(self) -> bool:
-        """By an administrator."""
+        """By an administrator, or for a requirement."""
         return self.state == "draining" and not self.reason.startswith(OURS)
+
+    @property
+    def is_barred(self) -> bool:
+        return self.state == "draining" and self.reason.startswith(UNMET)
 
     @property
     def is_unfit(self) -> bool:
@@ -50,6 +57,7 @@ class Demand:
     features: tuple[frozenset[str], ...] = (frozenset(),)  # all of one of these sets; a node's name counts as one
     gpus: int = 0
     queues: frozenset[str] = frozenset()  # one of which a worker must serve. With none, any.
+    flags: frozenset[str] = frozenset()  # HTCondor's attributes that must be true, in lower case. Some may be features.
 
 
 class Job(NamedTuple):
@@ -66,16 +74,18 @@ class Job(NamedTuple):
 class Submission:
     """A one-core job of a few seconds, for one node."""
 
-    user: str
+    user: str  # empty for whoever is logged in
     node: str
     script: str
     log: str
     first: bool = False  # to go before the jobs that are queued already
     options: tuple[str, ...] = ()  # for the submit command
+    minutes: int = 1
 
     def piped_into(self, *command: str) -> str:
         """Shell that gives the script to a command of the user's."""
-        return f"{line('printf', '%s', self.script)} | {as_user(self.user)} --reset-env {line(*command)}"
+        become = f"{as_user(self.user)} --reset-env " if self.user else ""
+        return f"{line('printf', '%s', self.script)} | {become}{line(*command)}"
 
 
 def as_user(user: str) -> str:
@@ -128,6 +138,9 @@ class Batch(Protocol):
 
     def admit(self, workers: Collection[Link], admitted: bool = True) -> None:
         """Open proven machines to users' jobs or, beside a drain that must outlast a restart, close them."""
+
+    def set_features(self, workers: Mapping[Link, Mapping[str, bool]]) -> None:
+        """Give and take these, so that the next job is matched by them."""
 
     def write_off(self, nodes: Collection[str], reason: str, lost: Sequence[Job], *, hurry: bool = False) -> None:
         """The machines are gone: drain them, queue their jobs again, and end those that forbid it.

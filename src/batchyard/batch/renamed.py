@@ -18,7 +18,7 @@ class Renamed:
         self._demand = cache(self._with_nodes)
         self.is_installed, self.bars_another_system = batch.is_installed, batch.bars_another_system
         self.cancel, self.admit, self.rejoin = batch.cancel, batch.admit, batch.rejoin
-        self.runs_jobs, self.worker_log = batch.runs_jobs, batch.worker_log
+        self.runs_jobs, self.worker_log, self.set_features = batch.runs_jobs, batch.worker_log, batch.set_features
 
     def _host(self, node: str) -> str:
         return node.removeprefix(_FOREIGN) if node.startswith(_FOREIGN) else self._names.host(node)

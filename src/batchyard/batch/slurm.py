@@ -1,7 +1,7 @@
 """Slurm, through its commands on the head. Workers join by themselves, as dynamic nodes."""
 
 import re
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache
@@ -158,15 +158,14 @@ class Slurm:
         )
 
     def workers(self, jobs: Sequence[Job] | None = None) -> dict[str, Worker]:
-        text = self._head.script(
-            f"sinfo --noheader --all --Node -o '{'%f|' * bool(self._mark)}%N|%T|%C|%E'", "list Slurm's nodes"
-        )
-        if self._mark:
-            rows = (row.partition("|") for row in text.splitlines())
-            text = "\n".join(rest for features, _, rest in rows if self._mark in features.split(","))
-        workers = parse_workers(
-            text, cache(lambda: {n for job in (self.jobs() if jobs is None else jobs) for n in job.nodes})
-        )
+        text = self._head.script("sinfo --noheader --all --Node -o '%f|%N|%T|%C|%E'", "list Slurm's nodes")
+        rows = (row.partition("|") for row in text.splitlines())
+        own = {rest: frozenset(named.split(",")) - {"(null)"} for named, _, rest in rows}
+        own = {row: named for row, named in own.items() if not self._mark or self._mark in named}
+        features = {row.partition("|")[0]: named for row, named in own.items()}
+        occupied = cache(lambda: {n for job in (self.jobs() if jobs is None else jobs) for n in job.nodes})
+        found = parse_workers("\n".join(own), occupied)
+        workers = {name: replace(worker, features=features[name]) for name, worker in found.items()}
         # An outside server may not take a node back by itself. And 22.05 drops the reason of a node that joins drained.
         back = [
             name
@@ -185,7 +184,8 @@ class Slurm:
     def submit(self, submissions: Sequence[Submission]) -> list[str]:
         calls = []
         for job in submissions:
-            options = ("--parsable", "--no-requeue", "-t1", "-D/", "-Jbatchyard", "-w", job.node, "-o", job.log)
+            options = ["--parsable", "--no-requeue", f"-t{job.minutes}", "-D/", "-Jbatchyard"]
+            options += ["-w", job.node, "-o", job.log]
             calls += [f"job=$({job.piped_into('sbatch', *options, *job.options)})", 'echo "${job%;*}"']
             # Only root may raise a priority. The job may have started already.
             calls += [f'scontrol update JobId="${{job%;*}}" Priority={_TOP_PRIORITY} || :'] if job.first else []
@@ -215,6 +215,16 @@ class Slurm:
 
     def admit(self, workers: Collection[Link], admitted: bool = True) -> None:
         """A drain outlasts the machine, so `resume` does this."""
+
+    def set_features(self, workers: Mapping[Link, Mapping[str, bool]]) -> None:
+        listed, groups = self.workers(), dict[str, list[str]]()
+        for link, named in workers.items():
+            if worker := listed.get(link.host):
+                names = sorted(name for name in worker.features.union(named) if named.get(name, True))
+                groups.setdefault(",".join(names), []).append(link.host)
+        for text, hosts in groups.items():
+            settings = f"AvailableFeatures={text}", f"ActiveFeatures={text}"
+            self._for_all("scontrol update NodeName={}", hosts, "set features", *settings)
 
     def write_off(self, nodes: Collection[str], reason: str, lost: Sequence[Job], *, hurry: bool = False) -> None:
         """A node that is only down returns by itself. One that is resumed waits for a ping, which takes a second."""

@@ -1,7 +1,7 @@
 """Torque, through its commands on the head. The server's recipe makes workers known to it."""
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from xml.etree import ElementTree
 
 from batchyard.batch.protocol import OURS, SILENT, Demand, Job, Submission, Worker, WorkerState, in_lots, is_enabled
@@ -28,7 +28,8 @@ def parse_workers(text: str, mark: str = "") -> dict[str, Worker]:
     """From `pbsnodes -x`. The copy of the jobs in a node's status lags, so only its own list counts."""
     workers = {}
     for node in _elements(text, "Node", "pbsnodes"):
-        if mark and mark not in node.findtext("properties", "").split(","):
+        properties = frozenset(filter(None, node.findtext("properties", "").split(",")))
+        if mark and mark not in properties:
             continue
         flags, has_jobs = set(node.findtext("state", "").split(",")), bool(node.findtext("jobs"))
         state: WorkerState = "busy" if has_jobs else "idle"
@@ -40,7 +41,7 @@ def parse_workers(text: str, mark: str = "") -> dict[str, Worker]:
             state, reason = "draining", node.findtext("note") or "it is offline"
         elif not flags <= {"free", "job-exclusive", "job-sharing", "busy", "reserve"}:
             state, reason = "down", said[1].strip() if said else SILENT
-        workers[node.findtext("name", "")] = Worker(state, has_jobs, reason, silent)
+        workers[node.findtext("name", "")] = Worker(state, has_jobs, reason, silent, properties)
     return workers
 
 
@@ -120,7 +121,15 @@ class Torque:
     def submit(self, submissions: Sequence[Submission]) -> list[str]:
         options = ("-N", "batchyard", "-r", "n", "-m", "n", "-j", "oe", "-S", "/bin/sh")
         calls = [
-            job.piped_into("qsub", *options, "-l", f"nodes={name}:ppn=1,walltime=120", "-o", job.log, *job.options)
+            job.piped_into(
+                "qsub",
+                *options,
+                "-l",
+                f"nodes={name}:ppn=1,walltime={60 + 60 * job.minutes}",
+                "-o",
+                job.log,
+                *job.options,
+            )
             for job, name in zip(submissions, self._names([job.node for job in submissions]), strict=True)
         ]
         return self._head.script("\n".join(["cd /", *calls]), "submit a job", 120 + len(calls)).split()
@@ -140,6 +149,16 @@ class Torque:
 
     def admit(self, workers: Collection[Link], admitted: bool = True) -> None:
         """A drain outlasts the machine, so `resume` does this."""
+
+    def set_features(self, workers: Mapping[Link, Mapping[str, bool]]) -> None:
+        listed = self.workers()
+        rows = [
+            f"set node {link.host} properties {'+=' if wanted else '-='} {name}"
+            for link, named in workers.items()
+            for name, wanted in named.items()
+            if link.host in listed and wanted != (name in listed[link.host].features)
+        ]
+        self._head.script(line("printf", "%s\\n", *rows) + " | qmgr -a", "set properties", 120 + len(rows))
 
     def write_off(self, nodes: Collection[str], reason: str, lost: Sequence[Job], *, hurry: bool = False) -> None:
         self.drain(nodes, reason)

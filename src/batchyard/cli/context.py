@@ -76,5 +76,14 @@ def asking(yes: bool) -> Callable[[str], None]:
     return confirm
 
 
+def seconds_of(text: str, option: str) -> float:
+    from batchyard.model.schema import parse_duration
+
+    try:
+        return parse_duration(text)
+    except ValueError as error:
+        raise InputError(f"{option}: {error}") from None
+
+
 def write_json(document: object) -> None:
     print(json.dumps(document, indent=2))

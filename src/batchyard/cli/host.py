@@ -47,7 +47,7 @@ def init(
     if standing := [path for path in files if (folder / path).exists()]:
         raise InputError(f"{folder} already has {listed(standing)}; nothing was written")
     try:
-        for part in ("inventories/sites", "deploys", "roles", "recipes", "templates", "keys"):
+        for part in ("inventories/sites", "deploys", "roles", "recipes", "templates", "probes", "keys"):
             (folder / part).mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise InputError(f"cannot make {error.filename}: {error.strerror}") from None

@@ -7,7 +7,18 @@ from typing import Annotated
 
 import typer
 
-from batchyard.cli.context import Harmless, Inventory, Json, Yes, asking, cluster, cooperate, find_inventory, write_json
+from batchyard.cli.context import (
+    Harmless,
+    Inventory,
+    Json,
+    Yes,
+    asking,
+    cluster,
+    cooperate,
+    find_inventory,
+    seconds_of,
+    write_json,
+)
 from batchyard.cli.start import conclude
 from batchyard.model.errors import InputError
 
@@ -19,15 +30,6 @@ Timeout = Annotated[
         "--timeout", "--drain-timeout", help="How long to wait for running jobs: 90s, 2h, 3d.", metavar="TIME"
     ),
 ]
-
-
-def _seconds(text: str, option: str) -> float:
-    from batchyard.model.schema import parse_duration
-
-    try:
-        return parse_duration(text)
-    except ValueError as error:
-        raise InputError(f"{option}: {error}") from None
 
 
 def rebuild(
@@ -47,7 +49,7 @@ def rebuild(
         from batchyard.lifecycle.moves import rebuild_fenced
         from batchyard.lifecycle.rebuild import rebuild
 
-        seconds = _seconds(timeout, "--timeout")
+        seconds = seconds_of(timeout, "--timeout")
         if fenced and (nodes or keep_disk):
             raise InputError("--fenced rebuilds all nodes of that host, so it takes no node and no --keep-disk")
         if fenced:
@@ -101,7 +103,7 @@ def drain(
     with cluster(inventory) as live:
         from batchyard.lifecycle import hold
 
-        outcome = hold.drain(live, nodes, reason, wait=_seconds(wait, "--wait"))
+        outcome = hold.drain(live, nodes, reason, wait=seconds_of(wait, "--wait"))
     conclude(live, outcome, json, "drain")
 
 
@@ -126,7 +128,7 @@ def scale(
     with cluster(inventory) as live:
         from batchyard.lifecycle.scale import scale
 
-        outcome = scale(live, pool, size, confirm=asking(yes), timeout=_seconds(timeout, "--timeout"))
+        outcome = scale(live, pool, size, confirm=asking(yes), timeout=seconds_of(timeout, "--timeout"))
     conclude(live, outcome, json, "scale")
 
 
@@ -153,7 +155,7 @@ def upgrade(
             max_unavailable=max_unavailable,
             refresh=refresh,
             rollback=rollback,
-            timeout=_seconds(timeout, "--timeout"),
+            timeout=seconds_of(timeout, "--timeout"),
         )
     conclude(live, outcome, json, "upgrade")
 
@@ -177,7 +179,7 @@ def watch(
     if json and not once:
         raise InputError("--json needs --once. The log on stderr is JSON in any case.")
     # Longer than a waiting person takes to find the lock free.
-    pause, file = max(_seconds(interval, "--interval"), 0.5), find_inventory(inventory).absolute()
+    pause, file = max(seconds_of(interval, "--interval"), 0.5), find_inventory(inventory).absolute()
     LiveCluster(read_inventory(file)).close()
     watcher = Watch(file, metrics_file)
     if metrics:

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from batchyard.cli import context, data, host, image, keep, look, site, start
+from batchyard.cli import bench, context, data, host, image, keep, look, site, start, survey
 
 app = typer.Typer(
     help="Batch clusters on demand, from declarative recipes.",
@@ -39,9 +39,12 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "evacuate": keep.evacuate,
     "backup": data.backup,
     "restore": data.restore,
+    "probe": survey.probe,
+    "report": survey.report,
 }
 for name, command in _COMMANDS.items():
     app.command(name)(command)
+app.add_typer(bench.app, name="bench")
 app.add_typer(site.app, name="site")
 app.add_typer(image.app, name="image")
 

@@ -4,7 +4,7 @@ import time
 from collections.abc import Collection
 from contextlib import suppress
 
-from batchyard.batch.protocol import OURS, UNFIT
+from batchyard.batch.protocol import OURS, UNFIT, UNMET
 from batchyard.converge.compare import Change
 from batchyard.lifecycle import proof
 from batchyard.lifecycle.carry import carry_out
@@ -33,7 +33,7 @@ def drain(live: LiveCluster, nodes: Collection[str], reason: str = "", *, wait: 
     reason = reason.strip() or f"drained by {operator()}"
     if len(reason) > _MOST_CHARACTERS or not reason.isprintable() or set(reason) & set('"\\'):
         raise InputError(f'a reason is one line of up to {_MOST_CHARACTERS} characters, with no " or \\')
-    if reason.startswith((OURS, UNFIT)) or reason == "none":
+    if reason.startswith((OURS, UNFIT, UNMET)) or reason == "none":
         raise InputError(f'the reason "{reason}" would be taken for one that batchyard or the scheduler gave')
     with live.changing(f"drain {listed(nodes, 3)}"):
         workers = (batch := live.scheduler()).workers()
@@ -59,7 +59,7 @@ def resume(live: LiveCluster, nodes: Collection[str]) -> Outcome:
     nodes = _require_workers(live, nodes)
     with live.changing(f"resume {listed(nodes, 3)}"):
         workers = (batch := live.scheduler()).workers()
-        held = [node for node in nodes if node in workers and workers[node].held_back]
+        held = [node for node in nodes if node in workers and workers[node].held_back and not workers[node].is_barred]
         drained = [
             node
             for node in nodes
@@ -67,9 +67,12 @@ def resume(live: LiveCluster, nodes: Collection[str]) -> Outcome:
         ]
         proof.forget(live, drained)
         live.forget_drains(nodes)
-        batch.resume(held)
+        if live.blueprint.needs_probes:  # no job may start before they have been looked at
+            batch.drain(held, f"{OURS}to prove it")
+            workers = batch.workers()
+        batch.resume([node for node in held if workers[node].held_back])
         outcome = carry_out(live, decide(live, nodes))
-        for node in drained:
+        for node in (node for node in drained if node not in outcome.failures):
             live.journal.note("resumed", node)
             outcome.changes[node].append(Change("worker", "resume"))
         return outcome

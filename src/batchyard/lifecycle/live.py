@@ -60,7 +60,7 @@ class LiveCluster:
         self.lock = Lock(self.sites.home.locks, cluster.name, self.progress)
         self.monitor = Monitor(self.scheduler)
         self.revision: Revision | None = None  # of this folder, once it is known not to be behind
-        self._digest = revision.digest_of(self.blueprint)
+        self.digest = revision.digest_of(self.blueprint)
         self._as_made: dict[tuple[Profile, str], Profile] = {}
         self._connections = Connections()
         self._links: dict[tuple[str, str], Link] = {}
@@ -196,6 +196,7 @@ class LiveCluster:
                 frozenset(name for name, subnet in record.subnets.items() if subnet not in record.neighbours),
                 self.blueprint.sites,
                 self.names,
+                tuple(self.blueprint.features),
             )
             if self._topology != self._rendered:
                 self._rendered, self.renderer = (
@@ -354,7 +355,7 @@ class LiveCluster:
 
     def refuse_if_behind(self) -> None:
         here, record = revision.read_revision(self.blueprint), self.observation.record
-        if here.digest != self._digest:
+        if here.digest != self.digest:
             raise BatchyardError(
                 "the project's files have changed since this run read them, so it stopped. Run it again."
             )

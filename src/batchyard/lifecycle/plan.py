@@ -11,6 +11,7 @@ from batchyard.lifecycle import standby
 from batchyard.lifecycle.decide import decide
 from batchyard.lifecycle.deploys import run_deploys
 from batchyard.lifecycle.live import AT_ONCE, LiveCluster
+from batchyard.lifecycle.matching import Matching
 from batchyard.lifecycle.outcome import MACHINE, Outcome
 from batchyard.model.errors import BatchyardError, InputError
 from batchyard.model.resources import BAKED, PHASES, File, Group, Phase, User
@@ -33,6 +34,16 @@ def expected_ledger(live: LiveCluster) -> Ledger | None:
     """The ledger as `up` would leave it, or None when the head cannot show it."""
     stored = ledgers.read(live.link(live.head)) if live.state(live.head) == "running" else None
     return None if stored is None else stored.plus(ledger_gaps(live, stored))
+
+
+def _add_matching(live: LiveCluster, nodes: list[str], outcome: Outcome) -> None:
+    matching = Matching(live, [node for node in nodes if node not in outcome.failures])
+    outcome.notes += [*matching.notes, *map(str, matching.failures.values())]
+    try:
+        for node, changes in matching.differences(batch.workers() if (batch := live.batch()) else {}).items():
+            outcome.changes[node] += changes
+    except BatchyardError as error:
+        outcome.notes.append(f"Features were not compared: {error}")
 
 
 def plan(live: LiveCluster, only: Collection[str] | None = None, *, diffs: bool = False) -> Outcome:
@@ -81,6 +92,8 @@ def plan(live: LiveCluster, only: Collection[str] | None = None, *, diffs: bool 
         outcome.changes[node] = [Change(MACHINE, "create", "to stand by")]
     with live.as_if_gone(decision.remove):
         each([*decision.servers, *decision.nodes], look, AT_ONCE)
+    if live.blueprint.needs_probes and live.state(live.head) == "running" and live.head not in outcome.failures:
+        _add_matching(live, [node for node in decision.nodes if live.state(node) == "running"], outcome)
     if refusal := decision.refusal:
         outcome.failures[live.name] = refusal
     with outcome.catching(live.name):

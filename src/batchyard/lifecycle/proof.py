@@ -1,13 +1,16 @@
 """Ready means proven: workers have joined, a user's job ran on them, and servers know their nodes."""
 
+from collections import defaultdict
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 from batchyard.batch.protocol import Batch, Worker
 from batchyard.converge import ledger as ledgers
+from batchyard.converge.compare import Change
 from batchyard.converge.ledger import Ledger, Proven
 from batchyard.lifecycle.drain import stop_admission, write_off
 from batchyard.lifecycle.live import LiveCluster
+from batchyard.lifecycle.matching import Matching
 from batchyard.lifecycle.outcome import Outcome
 from batchyard.lifecycle.trial import Trial, explain
 from batchyard.model.checks import Roster
@@ -28,11 +31,14 @@ def ready(live: LiveCluster, nodes: Collection[str], ledger: Ledger, outcome: Ou
     if live.head in outcome.failures:
         return
     sound = [node for node in nodes if node not in outcome.failures]
+    matching = Matching(live, sound)
+    outcome.notes += matching.notes
+    outcome.failures |= {node: error for node, error in matching.failures.items() if node != live.head}
 
     def batch_system() -> None:
         if batch := live.batch():
             with outcome.catching(live.head):
-                _prove_workers(live, batch, sound, ledger, outcome)
+                _prove_workers(live, batch, sound, ledger, matching, outcome)
             # A new machine that has failed, or could not be tried, would fail the users' jobs too.
             doubtful = nodes if live.head in outcome.failures else outcome.failures.keys() & set(nodes)
             with outcome.catching(live.head):
@@ -48,6 +54,7 @@ def ready(live: LiveCluster, nodes: Collection[str], ledger: Ledger, outcome: Ou
                         outcome.failures.setdefault(node, BatchyardError(text))
 
     each([batch_system, servers], lambda step: step())
+    outcome.failures = matching.failures | outcome.failures
 
 
 def rosters(live: LiveCluster) -> list[tuple[str, Roster]]:
@@ -120,6 +127,18 @@ def keep_drains(live: LiveCluster, states: Mapping[str, Worker]) -> None:
             live.scheduler().drain([node], reason)
 
 
+def keep_matched(live: LiveCluster, matching: Matching, states: Mapping[str, Worker], outcome: Outcome) -> None:
+    """Set the workers' features, and drain those that fail a requirement. They are proven anew once they meet it."""
+    batch, unmet = live.scheduler(), matching.to_drain(states)
+    for node in unmet:
+        batch.drain([node], matching.reason(node))
+        live.journal.note("drained", node, reason=matching.reason(node))
+        outcome.changes[node].append(Change("worker", "drain", matching.unmet[node]))
+    forget(live, unmet)
+    batch.admit([live.link(node) for node in unmet], admitted=False)
+    outcome.add(Outcome(defaultdict(list, matching.label(states))))
+
+
 def _witness(live: LiveCluster, batch: Batch) -> tuple[list[str], dict[str, Worker]]:
     """Any idle worker can show that the head works. They take a while to find a new one."""
     members = set(live.members)
@@ -136,22 +155,29 @@ def _witness(live: LiveCluster, batch: Batch) -> tuple[list[str], dict[str, Work
     return [], states
 
 
-def _prove_workers(live: LiveCluster, batch: Batch, nodes: Collection[str], ledger: Ledger, outcome: Outcome) -> None:
+def _prove_workers(
+    live: LiveCluster, batch: Batch, nodes: Collection[str], ledger: Ledger, matching: Matching, outcome: Outcome
+) -> None:
     states, held = _bring_in_line(live, batch, nodes, ledger, outcome), live.record.drained
-    workers = [node for node in nodes if live.blueprint.slots[node].is_worker and node not in held]
-    new = unproven(live, workers, ledger)
-    restarted = [node for node in nodes if node in held and outcome.changes[node]]
+    own = [node for node in nodes if live.blueprint.slots[node].is_worker]
+    workers = [node for node in own if node not in held and node not in matching.failures]
+    new, pardoned = unproven(live, workers, ledger), set(matching.to_resume(states))
+    restarted = [node for node in own if (node in held or node in matching.unmet) and outcome.changes[node]]
+    for node in pardoned:
+        outcome.changes[node].append(Change("worker", "resume", "it meets its requirements"))
     ours: set[str] = set()
 
     def awaiting(*, late: bool) -> list[str]:
         """A new machine that is drained only after it has joined has a fault, unless the server is another's."""
-        found = [node for node in workers if node not in ours and node in states and states[node].awaits_us]
+        found = [node for node in workers if node not in ours and node in states]
+        found = [node for node in found if states[node].awaits_us or node in pardoned]
         return [node for node in found if not late or live.blueprint.joins or node not in new]
 
     with Trial(live) as trial:
         for waited in polls(_join_seconds(live), 0.3):
             states = batch.workers() if waited else states
             if back := awaiting(late=bool(waited)):
+                keep_matched(live, matching, states, outcome)
                 # While they are still drained, so that no user's job gets to a new machine first.
                 trial.submit([node for node in back if node in new and not states[node].has_jobs], first=True)
                 batch.resume(back)
@@ -161,6 +187,7 @@ def _prove_workers(live: LiveCluster, batch: Batch, nodes: Collection[str], ledg
             if are_heard and not awaiting(late=True):
                 break
         keep_drains(live, states)
+        keep_matched(live, matching, states, outcome)
         outcome.notes += [f"{node} takes no jobs: it is drained ({held[node]})." for node in nodes if node in held]
 
         to_try, head_changed = [], live.head in nodes and outcome.changes[live.head]

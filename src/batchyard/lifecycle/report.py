@@ -18,7 +18,7 @@ from batchyard.model.resources import User
 from batchyard.model.schema import shown_path
 from batchyard.model.view import PROOF_USER
 
-_MARKS = {"create": "+", "install": "+", "remove": "-", "stop": "-", "undo": "-", "destroy": "-"}
+_MARKS = {"create": "+", "add": "+", "install": "+", "remove": "-", "stop": "-", "undo": "-", "destroy": "-"}
 
 
 def counted(number: int, noun: str) -> str:
@@ -29,7 +29,8 @@ def change_lines(outcome: Outcome) -> Iterator[str]:
     """Nodes with the same changes are shown together. A new machine's are summed up."""
     groups: dict[tuple[str, ...], list[str]] = {}
     for node, changes in outcome.changed.items():
-        caveat = ["  (it failed, so not all of this was done)"] if node in outcome.failures else []
+        is_cut_short = node in outcome.failures and not any(change.action == "drain" for change in changes)
+        caveat = ["  (it failed, so not all of this was done)"] * is_cut_short
         groups.setdefault((*_lines(changes), *caveat), []).append(node)
     for lines, nodes in groups.items():
         yield f"{listed(nodes)}:"
@@ -44,7 +45,7 @@ def _lines(changes: list[Change]) -> Iterator[str]:
     if made := next(filter(_is_made, changes), None):
         yield f"  + {'create' if made is changes[0] else 'replace'} machine ({made.reason})"
         yield from (f"  ~ grow {change.reason}" for change in changes if change.action == "grow")
-        kinds = Counter(change.kind for change in changes if change.kind not in ("service", MACHINE))
+        kinds = Counter(change.kind for change in changes if change.kind not in ("service", "worker", MACHINE))
         if kinds:
             yield f"  + set up {', '.join(counted(number, kind) for kind, number in kinds.items())}"
         if services := [change.name for change in changes if change.kind == "service"]:

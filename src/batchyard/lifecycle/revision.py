@@ -16,7 +16,7 @@ from batchyard.model.schema import shown_time
 from batchyard.providers.stored import Revision
 
 OVERRIDE = "BATCHYARD_SUPERSEDE"
-_FOLDERS = ("keys", "roles", "recipes", "templates", "deploys")
+_FOLDERS = ("keys", "roles", "recipes", "templates", "deploys", "probes")
 _REMEMBERED = 50
 
 

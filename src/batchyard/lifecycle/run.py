@@ -100,7 +100,8 @@ class Run:
             if nodes and self._await_ledger().proven:
                 self._await_head(nodes[0])
                 self._live.lock.check()
-                write_off(self._live, nodes, "prove its new machine", self.outcome, hurry=not self._upgrading)
+                hurry = not (self._upgrading or self._live.blueprint.needs_probes)
+                write_off(self._live, nodes, "prove its new machine", self.outcome, hurry=hurry)
 
         self._once(nodes[0] if nodes else None, work)
 

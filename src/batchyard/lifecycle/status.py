@@ -2,14 +2,14 @@
 
 import time
 from dataclasses import dataclass, replace
-from typing import Any
 
 from batchyard.batch.protocol import Worker
-from batchyard.lifecycle import standby
+from batchyard.lifecycle import facts, standby
 from batchyard.lifecycle.live import LiveCluster
 from batchyard.model import query
 from batchyard.model.errors import BatchyardError
 from batchyard.model.layout import pool_of
+from batchyard.project.probes import probe_files
 from batchyard.providers.protocol import MachineState, Observation, SiteUnreachableError
 
 
@@ -78,10 +78,18 @@ def status(live: LiveCluster) -> tuple[list[NodeStatus], list[str]]:
 
 
 def search(live: LiveCluster, text: str) -> list[str]:
-    """The members that match a query. The scheduler is asked only when the query needs it."""
+    """The members that match a query. The scheduler and the probes are asked only when it needs them."""
+    asked, state = query.Query(text), dict.fromkeys(("machine", "batch"))
+    probes = () if asked.words else asked.probes(probe_files(live.blueprint.folder), {**query.DECLARED, **state})
     rows = {row.name: row for row in status(live)[0]} if "batch" in text else {}
-    nodes: dict[str, dict[str, Any]] = {
-        name: query.properties(node) | {"machine": live.state(name), "batch": rows[name].batch if rows else None}
-        for name, node in live.topology.nodes.items()
+    readings = facts.known(live, probes) if probes else {}
+    for name in probes:
+        if not any(name in reading.results for reading in readings.values()):
+            why = next((each.failures[name] for each in readings.values() if name in each.failures), "none answers")
+            raise BatchyardError(f"the query needs the probe {name}, which has worked on no node: {why}")
+    nodes = {
+        name: facts.properties(live, name, readings.get(name))
+        | {"machine": live.state(name), "batch": rows[name].batch if rows else None}
+        for name in live.topology.nodes
     }
-    return query.select(text, nodes)
+    return asked.select(nodes)

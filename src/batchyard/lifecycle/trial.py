@@ -25,6 +25,13 @@ def explain(live: LiveCluster, node: str, state: Worker | None, problem: str = "
     return BatchyardError(text)
 
 
+def job_options(live: LiveCluster) -> tuple[str, ...]:
+    """For the submit command, so that no queue's limits refuse batchyard's own jobs."""
+    settings = live.blueprint.slots[live.head].settings
+    system, verify = settings.get(live.blueprint.batch_system or ""), settings.get("verify")
+    return *getattr(system, "trial_options", ()), *getattr(verify, "options", ())
+
+
 class _InOwnHome:
     """The answer comes through the shared home, so the job proves that too. An empty file fits in a full one."""
 
@@ -97,8 +104,7 @@ class Trial:
         settings = live.blueprint.slots[live.head].settings
         account = getattr(settings.get("verify"), "account", None)
         self._answers = _OnTheWorker(live, name, account) if account else _InOwnHome(live, name)
-        sections = settings.get(live.blueprint.batch_system or ""), settings.get("verify")
-        self._options = (*getattr(sections[0], "trial_options", ()), *getattr(sections[1], "options", ()))
+        self._options = job_options(live)
         self._waiting: dict[str, str] = {}
         self._used: list[str] = []
         self.user = self._answers.user

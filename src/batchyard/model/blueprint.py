@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from batchyard.model.cluster import Cluster, Pool
+from batchyard.model.query import Query
 from batchyard.model.recipe import Recipe
 from batchyard.model.site import Site, SiteImage
 from batchyard.model.system import System
@@ -25,11 +26,19 @@ class Profile:
     vendor_image: SiteImage | None
     site: Site
     volumes: Mapping[str, int]
+    requires: Mapping[Query, str]  # each with the role that names it
     is_head: bool = False
 
     @property
     def is_worker(self) -> bool:
         return any(recipe.batch_worker for recipe in self.recipes.values())
+
+    @property
+    def features(self) -> frozenset[str]:
+        """Those that its workers have by declaration."""
+        own = [self.settings[recipe.section] for recipe in self.recipes.values() if recipe.batch_worker]
+        named = (name for each in own for key in ("properties", "features") for name in getattr(each, key, ()))
+        return frozenset([self.pool.name, *named])
 
     @property
     def joins(self) -> Any:
@@ -49,11 +58,17 @@ class Blueprint:
     batch_system: str | None
     admin_keys: tuple[str, ...]
     stencils: Mapping[str, str]  # of each pool's host names
+    features: Mapping[str, Query]
 
     @property
     def joins(self) -> bool:
         """Whether the batch server is somebody else's."""
         return bool(self.slots[self.head].joins)
+
+    @cached_property
+    def needs_probes(self) -> bool:
+        """Whether what a worker may run depends on them."""
+        return bool(self.features or any(profile.requires for profile in self.profiles))
 
     @cached_property
     def profiles(self) -> tuple[Profile, ...]:

@@ -11,11 +11,13 @@ from batchyard.model.errors import InputError, exiting_under_pyinfra, unknown
 from batchyard.model.schema import Name, Schema, Size, Source, matching, refusal
 
 MOST_NODES = 10_000
+MOST_FEATURES = 200
 DATA_VOLUME = "data"
 # Apart from the homes, so that nobody who fills those can stop the scheduler.
 STATE_VOLUME = "state"
 
 VolumeName = Annotated[str, matching(r"[a-z][a-z0-9]{0,15}", "a name of up to 16 lower-case letters and digits")]
+FeatureName = Annotated[str, matching(r"[A-Za-z][A-Za-z0-9_]{0,30}", "a name of up to 31 letters, digits and _")]
 
 
 def _caller(depth: int) -> Source:
@@ -100,6 +102,7 @@ class Cluster(Declaration):
     site: str
     pools: tuple[Pool, ...]
     image: str | None = None
+    features: dict[FeatureName, str] = Field(default_factory=dict, max_length=MOST_FEATURES)
     attributes: dict[str, Any] = Field(default_factory=dict)
 
     @model_validator(mode="after")

@@ -34,6 +34,11 @@ def listed(names: Iterable[str], most: int = 12) -> str:
     return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
 
 
+def printable(text: str) -> str:
+    """A node's text, with nothing that would drive the reader's terminal."""
+    return text if text.isprintable() else "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+
+
 def last_lines(text: str, count: int = 15) -> str:
     """The end of a log, indented to stand under a message."""
     return "\n".join(f"  {line}" for line in [line.rstrip() for line in text.splitlines() if line.strip()][-count:])

@@ -1,4 +1,4 @@
-"""A role: recipes, included roles, attributes and pyinfra deploys, under one name."""
+"""A role: recipes, included roles, requirements, attributes and pyinfra deploys, under one name."""
 
 from collections.abc import Callable, Iterable
 from typing import Annotated, Any
@@ -17,6 +17,7 @@ class Role(Schema):
     by_batch_system: dict[str, tuple[str, ...]] = Field(default_factory=dict)  # more roles to include
     recipes: tuple[str, ...] = ()
     deploys: tuple[Annotated[str, matching(r".+\.py:\w+", 'a file and a function, as "deploys/x.py:name"')], ...] = ()
+    requires: tuple[str, ...] = ()  # probes that must pass, and conditions that must hold
     attributes: dict[str, Any] = Field(default_factory=dict)
 
 

@@ -69,6 +69,7 @@ class Topology:
     tunnelled: frozenset[str] = frozenset()  # the sites with no route to the head's
     sites: Mapping[str, Site] = field(default_factory=dict)
     names: HostNames = field(default_factory=lambda: HostNames({}))
+    features: tuple[str, ...] = ()  # that probes give to workers
 
     @cached_property
     def _found(self) -> dict[tuple[str | None, str | None], list[Node]]:
@@ -101,6 +102,7 @@ class ClusterView:
         self.batch_system = topology.batch_system
         self.sites = topology.sites
         self.names = topology.names
+        self.features = topology.features
         self.profiles = topology.profiles
         self.joins = topology.head.profile.joins
         self.needed: set[Need] = set()

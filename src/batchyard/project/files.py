@@ -25,7 +25,7 @@ from batchyard.model.yamlfile import read_yaml
 
 
 def shipped(folder: str) -> Path:
-    """The `roles` or `templates` folder that comes with batchyard."""
+    """The `roles`, `templates` or `probes` folder that comes with batchyard."""
     return Path(next(iter(import_module(f"batchyard.{folder}").__path__)))
 
 

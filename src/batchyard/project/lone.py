@@ -30,7 +30,7 @@ def wanted_alone(
     pool, supplies = Pool(name="alone"), Supplies(project.folder)
     roles, recipes, _, settings = look_up_roles(project, [role], site.source.at(), layers)
     profile = Profile(
-        pool, roles, recipes, (), settings, system, SiteImage(os=system.name) if own_system else None, site, {}
+        pool, roles, recipes, (), settings, system, SiteImage(os=system.name) if own_system else None, site, {}, {}
     )
     node = Node(name, name, profile, pool.cpus, pool.memory)
     resolver = site.resolver(site.subnet or ANYBODY[0])  # a cloud's does not depend on its subnet

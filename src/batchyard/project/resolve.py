@@ -16,6 +16,7 @@ from batchyard.model.site import Site
 from batchyard.model.system import SYSTEMS
 from batchyard.model.view import TUNNEL_PORT
 from batchyard.project.files import Project
+from batchyard.project.probes import features, requirements
 
 HEAD_VOLUMES = {DATA_VOLUME: 20 * GIB, STATE_VOLUME: 10 * GIB}
 LEAST_MEMORY = 256 * MIB
@@ -50,9 +51,8 @@ def resolve(cluster: Cluster) -> Blueprint:
             "keys/ holds no administrator's key, so nobody could log in to the nodes.\n"
             "Put an SSH public key there as keys/NAME.pub. The last one cannot be removed."
         )
-    return Blueprint(
-        cluster, project.folder, site, sites, slots, head, batch_system, keys, _stencils(cluster, slots, head)
-    )
+    stencils, named = _stencils(cluster, slots, head), features(cluster, profiles, batch_system, project.folder)
+    return Blueprint(cluster, project.folder, site, sites, slots, head, batch_system, keys, stencils, named)
 
 
 def _batch_system(cluster: Cluster, project: Project) -> str | None:
@@ -150,7 +150,10 @@ def _profile(pool: Pool, cluster: Cluster, project: Project, site: Site, tunnels
         if name is not None
     )
     own = site.image_named(image, named_at)
-    return Profile(pool, roles, recipes, deploys, settings, SYSTEMS[own.os if own else image], own, site, pool.volumes)
+    os, requires = SYSTEMS[own.os if own else image], {name: project.role(name, where) for name in roles}
+    return Profile(
+        pool, roles, recipes, deploys, settings, os, own, site, pool.volumes, requirements(requires, project.folder)
+    )
 
 
 def look_up_roles(

@@ -113,6 +113,7 @@ _EL_LIBVIRTD = (
     "libvirt-daemon",
     *(f"libvirt-daemon-driver-{driver}" for driver in ("qemu", "network", "storage-core", "secret")),
 )
+_NO_LAB = Source(advice="Run the tests on Linux, as most of them need the lab.")
 
 NEEDS = (
     _program("ssh", "ssh", _sources("openssh-client", "openssh-clients", "openssh")),
@@ -147,6 +148,8 @@ NEEDS = (
     Need("boto3", ("ec2",), partial(_has_module, "boto3"), {}, pip="boto3>=1.40"),
     Need("openstacksdk", ("openstack",), partial(_has_module, "openstack"), {}, pip="openstacksdk>=4"),
     Need("pyone", ("opennebula",), partial(_has_module, "pyone"), {}, pip="pyone>=6.10"),
+    _program("chromium", "tests", _sources("chromium", Source(("chromium",), "epel"), _NO_LAB)),
+    _program("chromedriver", "tests", _sources("chromium-driver", Source(("chromedriver",), "epel"), _NO_LAB)),
     _program("rclone", "backup", _sources("rclone", Source(("rclone",), "epel"), "rclone")),
     _program("shellcheck", "tests", _sources("shellcheck", Source(("ShellCheck",), "epel"), "shellcheck")),
     _program("git", "tests", _sources("git", "git-core", "git")),

@@ -215,6 +215,12 @@ class Provider(ABC, Generic[S]):
     def release(self, *, delete_data: bool) -> None:
         """With no machine left, remove the network and all leftovers; with `delete_data`, volumes and record too."""
 
+    def shell_on(self, host: str) -> list[str]:
+        """The words before a shell command that is to run on that hypervisor."""
+        if self.site.embedded:
+            return ["sh", "-c"]
+        raise InputError(f'"{self.site.name}" is a site of {self.site.provider}, with no hypervisor that is yours')
+
     def has_host(self, host: str) -> bool:
         return False
 

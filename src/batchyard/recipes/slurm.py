@@ -107,6 +107,7 @@ def server(node: NodeView, settings: Settings) -> Yields:
         state=_STATE,
         names=node.cluster.names,
         workers=_workers(node),
+        features=node.cluster.features,
         limits=limits,
         memory=(settings.default_memory or _memory_of_a_core(node)) // MIB,
         gpus=bool(gpus),

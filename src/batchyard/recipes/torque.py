@@ -124,6 +124,7 @@ def _members(node: NodeView) -> Yields:
         names=node.cluster.names,
         mark=mark_of(node.cluster.name) if node.cluster.joins else "",
         untried=UNTRIED,
+        features=node.cluster.features,
         phase="join",
     )
     return _through_qmgr(members, "members")
@@ -146,7 +147,7 @@ def server(node: NodeView, settings: Settings) -> Yields:
     yield (unit := _unit("pbs_server"))
     yield Service("pbs_server", restart_on=[unit])
     yield Listening(SERVER_PORT)
-    elastic = node.cluster.elastic_pools(recipe="torque.worker")
+    elastic = node.cluster.elastic_pools(recipe="torque.worker") or node.cluster.features
     prover = node.settings["verify"].account or PROOF_USER
     policy = Template(f"{_ETC}/settings", "torque/settings.j2", settings=settings, elastic=elastic, prover=prover)
     yield from (*_through_qmgr(policy, "settings"), *_members(node))

@@ -20,6 +20,9 @@ class Settings(Attributes):
     backoff: Duration = Field(  # type: ignore[assignment]
         default="1m", description="The wait before a second try. It doubles with each further one, up to an hour."
     )
+    probe_every: Duration = Field(  # type: ignore[assignment]
+        default="5m", description="How often features and requirements are probed. The head's setting counts."
+    )
     max_rebuilds: int = Field(default=3, ge=0, description="A worker that goes on failing is given up after these.")
     dead_share: float = Field(
         default=0.4,

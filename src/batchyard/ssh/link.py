@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import IO
+from typing import IO, NamedTuple, cast
 
 import paramiko
 from paramiko.hostkeys import HostKeyEntry
@@ -45,6 +45,12 @@ class Reply:
     @property
     def text(self) -> str:
         return self.out.decode(errors="replace")
+
+
+class Pipes(NamedTuple):
+    stdin: IO[bytes]
+    stdout: IO[bytes]
+    stderr: IO[bytes]
 
 
 _quoted = lru_cache(1 << 14)(shlex.quote)  # the nodes of a pool get the same words
@@ -204,14 +210,25 @@ class Link:
             raise BatchyardError(f"{self.name} could not {doing}:\n{last_lines(reply.err.decode(errors='replace'))}")
         return reply.text
 
+    def _started(self, command: str) -> paramiko.Channel:
+        try:
+            channel = self.transport().open_session()
+            channel.exec_command(command)
+        except (OSError, EOFError, paramiko.SSHException) as error:
+            raise UnreachableError(f"{self.name} dropped the connection: {error}") from None
+        return channel
+
+    @contextmanager
+    def talking(self, command: str) -> Iterator[Pipes]:
+        """A command that runs while the block does."""
+        with self.in_use(), self._started(command) as channel:
+            files = channel.makefile_stdin("wb"), channel.makefile("rb"), channel.makefile_stderr("rb")
+            yield Pipes(*(cast(IO[bytes], file) for file in files))
+
     @contextmanager
     def holding(self, script: str, doing: str) -> Iterator[None]:
         """Run shell that prints a line and then waits for the end of its input, which also comes if we die."""
-        try:
-            channel = self.transport().open_session()
-            channel.exec_command(line("exec", "sh", "-ec", script))
-        except (OSError, EOFError, paramiko.SSHException) as error:
-            raise UnreachableError(f"{self.name} dropped the connection: {error}") from None
+        channel = self._started(line("exec", "sh", "-ec", script))
         with self.in_use(), channel:
             if not channel.recv(64):
                 said = channel.makefile_stderr("rb").read().decode(errors="replace")

@@ -195,6 +195,9 @@ class Outsider:
                     raise
         raise AssertionError("the password comes last")
 
+    def as_itself(self, door: Door) -> Link:
+        return self._log_in(door, self.host_key(door))
+
     def as_root(self, door: Door) -> tuple[Link, str]:
         """A link, and the host key that the machine will show as a node."""
         known = self.host_key(door)

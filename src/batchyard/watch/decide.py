@@ -1,20 +1,21 @@
 """What a cycle does, as a pure function of what it sees and remembers."""
 
-from collections import defaultdict
-from dataclasses import dataclass, field
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field, replace
 
 from batchyard.batch.protocol import OURS, Demand, Job
 from batchyard.lifecycle.vitals import may_run_jobs
 from batchyard.model.errors import listed
 from batchyard.model.layout import pool_of
 from batchyard.watch.demand import Room, workers_for
-from batchyard.watch.world import Memory, NodeFacts, Trouble, World
+from batchyard.watch.world import Memory, NodeFacts, PoolFacts, Trouble, World
 
 # Why watch drains a node. It ends no drain of anybody else's.
 IDLE, OLD, FAILING = "remove it, as it is idle", "renew it, as it is old", "rebuild it, as it fails"
 FORGIVEN_SECONDS = 3600  # of good health, after which a node's rebuilds no longer count
 _LONGEST_WAIT = 3600
 _PASSED_OVER_SECONDS = 60  # a job that fits a worker and has not started there by then will not
+_BARRED_IN_VAIN = 2  # when so many of a pool fail a requirement and none meets it, more would fail too
 _WATCHING_SECONDS = 600  # after a longer gap, nobody knows when a failure began
 
 
@@ -78,6 +79,7 @@ class _Cycle:
                 self._orders.hold.append(node.name)
         workers = [node for node in self._members if node.is_worker and not node.held_back]
         self._ours = [node for node in workers if not node.precious and node.machine != "unknown"]
+        self._learn_features()
         self._halt_if_many_look_dead(workers)
         for node in self._ours:
             self._heal(node)
@@ -168,8 +170,27 @@ class _Cycle:
             trouble.next_try = next_try(self._now, settings.backoff, trouble.rebuilds)
             trouble.mended, trouble.jobs = False, ()
 
+    def _earned(self, node: NodeFacts) -> frozenset[str] | None:
+        is_known = node.worker and node.machine == "running" and not node.looks_wrong
+        return node.worker.features & self._world.features if node.worker and is_known else None
+
+    def _learn_features(self) -> None:
+        world, seen = self._world, dict[str, frozenset[str]]()
+        for node in self._members if world.features else ():
+            if (earned := self._earned(node)) is not None:
+                seen[node.pool] = seen.get(node.pool, earned) | earned
+        before = self._before.features if self._before.project == world.project else {}
+        self._memory.features, self._memory.project = before | seen, world.project
+
+    def _pool(self, name: str, earned: frozenset[str] | None = None) -> PoolFacts:
+        """A pool that has had no worker yet may have every feature."""
+        pool, possible = self._world.pools[name], self._world.features
+        has = self._memory.features.get(name, possible) if earned is None else earned
+        lacking = frozenset(map(str.lower, possible - has))
+        return replace(pool, features=pool.features | has, lacking=lacking) if possible else pool
+
     def _room(self, node: NodeFacts) -> Room:
-        room = Room(node.name, self._world.pools[node.pool], node.cores, node.memory, node.memory)
+        room = Room(node.name, self._pool(node.pool, self._earned(node)), node.cores, node.memory, node.memory)
         for job in () if node.looks_wrong else self._running[node.name]:
             room.give(job.demand or Demand())
         return room
@@ -195,7 +216,10 @@ class _Cycle:
             demand for demand in set(self._queued) if sum(room.takes(demand) for room in waiting) >= demand.nodes
         }
         taken = {node.name for node in self._world.nodes}
-        growing = [pool for pool in pools.values() if pool.grows and self._may_try(pool.name)]
+        barred = Counter(node.pool for node in self._members if node.worker and node.worker.is_barred)
+        hopeless = {pool for pool, count in barred.items() if count >= _BARRED_IN_VAIN} - {n.pool for n in usable}
+        growing = [self._pool(name) for name in pools if name not in hopeless and self._may_try(name)]
+        growing = [pool for pool in growing if pool.grows]
         free = {
             pool.name: [name for number in range(1, pool.most + 1) if (name := f"{pool.name}-{number}") not in taken]
             for pool in growing

@@ -30,6 +30,7 @@ class Room:
             and demand.gpus <= self.pool.gpus - self.busy_gpus
             and (self.pool.queues is None or not demand.queues or not demand.queues.isdisjoint(self.pool.queues))
             and (self.is_empty or not demand.exclusive)
+            and demand.flags.isdisjoint(self.pool.lacking)
             and any(needed - {self.node} <= self.pool.features for needed in demand.features)
         )
 

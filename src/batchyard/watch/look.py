@@ -21,14 +21,14 @@ from batchyard.watch.world import Memory, NodeFacts, PoolFacts, World
 _MEMORY = f"{STATE}/batchyard/watch"
 
 
-def _pool(profile: Profile, system: str, server: Any, sites: list[str]) -> PoolFacts:
+def _pool(profile: Profile, server: Any, sites: list[str]) -> PoolFacts:
     pool = profile.pool
-    own = profile.settings.get(system)
-    features = frozenset([pool.name, *getattr(own, "properties", ()), *getattr(own, "features", ())])
     queues = server.queues_of(pool.name) if hasattr(server, "queues_of") else None
     grows = pool.is_elastic and profile.is_worker and not profile.volumes
     settings, rank = profile.settings["watch"], sites.index(profile.site.name)
-    return PoolFacts(pool.name, *pool.count, pool.cpus, pool.memory, features, settings, grows, rank, pool.gpus, queues)
+    return PoolFacts(
+        pool.name, *pool.count, pool.cpus, pool.memory, profile.features, settings, grows, rank, pool.gpus, queues
+    )
 
 
 def look(live: LiveCluster) -> World:
@@ -72,7 +72,7 @@ def look(live: LiveCluster) -> World:
     return World(
         time.time(),
         {
-            name: _pool(profile, system, slots[live.head].settings.get(system), list(live.blueprint.sites))
+            name: _pool(profile, slots[live.head].settings.get(system), list(live.blueprint.sites))
             for name, profile in profiles.items()
         },
         [replace(node, vitals=vitals.get(node.name)) for node in nodes],
@@ -81,6 +81,8 @@ def look(live: LiveCluster) -> World:
         now.stale,
         untidy,
         standby.lacking(live),
+        frozenset(live.blueprint.features),
+        live.digest,
     )
 
 

@@ -19,6 +19,7 @@ from batchyard.watch.act import act
 from batchyard.watch.decide import Orders, Verdict, decide
 from batchyard.watch.look import look, recall, remember
 from batchyard.watch.metrics import Metrics
+from batchyard.watch.rematch import rematch
 from batchyard.watch.world import Memory, World
 
 _RECENT_SECONDS = 2
@@ -57,6 +58,7 @@ class Watch:
         self._metrics_file = metrics_file
         self._last: Snapshot | None = None
         self._head_seen: float | None = None
+        self._probed = -float("inf")
 
     def cycle(self) -> Cycle:
         began, cycle = time.monotonic(), Cycle()
@@ -66,6 +68,7 @@ class Watch:
                 live.monitor.last = self._last
                 try:
                     self._reconcile(live, cycle)
+                    self._rematch(live, cycle)
                 finally:
                     self._last = live.monitor.last
         except BatchyardError as error:
@@ -119,6 +122,20 @@ class Watch:
             with suppress(BatchyardError):
                 if verdict.orders:
                     remember(live, verdict.memory)
+
+    def _rematch(self, live: LiveCluster, cycle: Cycle) -> None:
+        blueprint = live.blueprint
+        is_due = time.monotonic() - self._probed >= blueprint.slots[live.head].settings["watch"].probe_every
+        if cycle.stale or not (is_due and blueprint.needs_probes and blueprint.batch_system):
+            return
+        outcome, self._probed = rematch(live), time.monotonic()
+        changes = outcome.to_json()["changes"]
+        log("info", "match", nodes=list(outcome.changed), changes=changes, notes=outcome.notes)
+        cycle.actions += [{"node": node, "action": "match"} for node in outcome.changed]
+        if outcome.changed:
+            self.metrics.acted("match", len(outcome.changed), 0)
+        for node, error in outcome.failures.items():
+            cycle.problem("needs a person", error, nodes=[node])
 
     def _tell(self, live: LiveCluster, world: World, verdict: Verdict, cycle: Cycle) -> None:
         """Before any action, so that a try counts even if watch is killed in it."""

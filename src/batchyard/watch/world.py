@@ -25,6 +25,7 @@ class PoolFacts:
     rank: int = 0  # of its site. The head's is filled first.
     gpus: int = 0
     queues: frozenset[str] | None = None  # that it serves. With none, all.
+    lacking: frozenset[str] = frozenset()  # of the features that probes give, in lower case
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,8 @@ class World:
     stale: str = ""
     untidy: bool = False  # a server still lists a node that is gone
     lacking_standby: Sequence[str] = ()
+    features: frozenset[str] = frozenset()  # that probes give
+    project: str = ""  # its digest
 
 
 class Trouble(BaseModel):
@@ -94,3 +97,5 @@ class Memory(BaseModel):
     idle: dict[str, float] = {}
     troubles: dict[str, Trouble] = {}
     setbacks: dict[str, Setback] = {}
+    features: dict[str, frozenset[str]] = {}  # that each pool's last workers had earned
+    project: str = ""  # under which they had

@@ -3,7 +3,9 @@
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
+from urllib.parse import parse_qs, urlsplit
 
+from batchyard.model.errors import InputError
 from batchyard.model.schema import shown_size
 from batchyard.model.sites.hypervisors import LibvirtSite
 from batchyard.providers.libvirt import xml
@@ -40,6 +42,15 @@ class Libvirt(Fleet[LibvirtSite]):
         from batchyard.providers.libvirt.discover import discover
 
         return discover(given)
+
+    def shell_on(self, host: str) -> list[str]:
+        found = next(each for each in self.site.hosts if each.name == host)
+        if found.ssh:
+            keys = parse_qs(urlsplit(found.uri).query).get("keyfile", ())
+            return ["ssh", "-T", *(word for key in keys for word in ("-i", key)), "--", found.ssh]
+        if urlsplit(found.uri).hostname:
+            raise InputError(f"{host} is reached as {found.uri}, and to run a program there takes qemu+ssh")
+        return ["sh", "-c"]
 
     def _examine_host(self, name: str) -> str:
         host = self.hosts.all[name]

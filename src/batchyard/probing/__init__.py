@@ -1,0 +1,1 @@
+"""Runs probes on a machine, and keeps what they find."""

@@ -1,0 +1,1 @@
+"""What the nodes really are: probes, benchmarks and the report."""
