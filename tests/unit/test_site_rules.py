@@ -284,7 +284,7 @@ def test_the_labs_shortcuts_reach_no_real_hypervisor(monkeypatch):
     made = xml.domain(
         "d", seed.tags(Image("i")), xml.Files("/r", "/s", "/c", {}, "/k", "/i"), ("bridge", "b"), hardware
     )
-    assert "<cmdline>root=/dev/vda rw console=ttyS0 quiet net.ifnames=0</cmdline>" in made
+    assert "<cmdline>root=/dev/vda rw console=ttyS0 quiet net.ifnames=0 no_timer_check</cmdline>" in made
     assert "seclabel" not in made
 
 

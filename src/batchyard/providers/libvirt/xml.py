@@ -99,7 +99,8 @@ def domain(name: str, tags: Tags, files: Files, plug: tuple[str, str], hardware:
     system = e("os", e("type", "hvm", arch="x86_64", machine="pc"))
     firmware = []
     if files.kernel and files.initrd:
-        arguments = f"root=/dev/vda rw console=ttyS0 quiet net.ifnames=0 {hardware.kernel_arguments}"
+        # On a busy host with no KVM, the kernel's check of its timer may fail, and it then panics.
+        arguments = f"root=/dev/vda rw console=ttyS0 quiet net.ifnames=0 no_timer_check {hardware.kernel_arguments}"
         system.extend([e("kernel", files.kernel), e("initrd", files.initrd), e("cmdline", arguments.strip())])
     else:
         # This serial number pins cloud-init to the seed disk, so that it asks no metadata service.
