@@ -18,8 +18,7 @@ from batchyard.lifecycle.up import up
 from batchyard.model.cluster import Cluster
 from batchyard.model.errors import InputError, exiting_under_pyinfra
 from batchyard.progress import Progress
-from batchyard.startup import exit_on_interrupt
-from batchyard.tasks import Semaphore
+from batchyard.tasks import Semaphore, exit_on_interrupt
 
 R = TypeVar("R")
 

@@ -1,6 +1,7 @@
 """Concurrency. All knowledge of gevent is here, since pyinfra means to leave it."""
 
 import fcntl
+import os
 import signal
 import sys
 import time
@@ -22,6 +23,7 @@ __all__ = [
     "blocking",
     "deadline",
     "each",
+    "exit_on_interrupt",
     "file_lock",
     "forever",
     "pause",
@@ -29,6 +31,7 @@ __all__ = [
     "unwinding_on_interrupt",
 ]
 
+_TIDY_SECONDS = 3
 _THREADS = 512  # a host that never answers keeps one
 
 P = ParamSpec("P")
@@ -130,6 +133,23 @@ def unwinding_on_interrupt(work: Callable[[], R], message: str) -> R:
             result()  # the tidying may have failed
         raise SystemExit(128 + caught[0])
     return result()
+
+
+def exit_on_interrupt(message: str = "Interrupted. The same command finishes the work.", status: int = 130) -> None:
+    """gevent would print a traceback on Ctrl-C, and pyinfra would exit 0."""
+    main = (hub := gevent.get_hub()).parent
+    assert main is not None
+
+    def leave(*_: object) -> None:
+        os.write(2, f"\n{message}\n".encode())
+        signal.signal(signal.SIGALRM, lambda *_: os._exit(status))
+        signal.alarm(_TIDY_SECONDS)
+        if gevent.getcurrent() is main:
+            raise SystemExit(status)
+        # In a task it would be raised again in all that wait for that one, also while the process exits.
+        hub.loop.run_callback_threadsafe(main.throw, SystemExit(status))
+
+    signal.signal(signal.SIGINT, leave)
 
 
 def forever(call: Callable[[], object]) -> None:

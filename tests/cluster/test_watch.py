@@ -18,13 +18,13 @@ PAUSE = """
 import os, time
 from batchyard.lifecycle import drain, elastic
 
-def stop_admission(*given, file=__file__, os=os, time=time, drain=drain):
+def paused(*given, file=__file__, os=os, time=time, drain=drain):
     print("about to drain", flush=True)
     while os.path.exists(file):
         time.sleep(0.1)
-    drain.stop_admission(*given)
+    return drain.drain(*given)
 
-elastic.stop_admission = stop_admission
+elastic.drain = paused
 """
 BIG = [("big", 'count=(0, 1), cpus=4, memory="2G"')]
 

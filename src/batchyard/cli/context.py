@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from batchyard.model.errors import BatchyardError, InputError, listed
-from batchyard.startup import collect_garbage_rarely, exit_on_interrupt, import_paramiko_alone
+from batchyard.startup import collect_garbage_rarely, import_paramiko_alone
 
 if TYPE_CHECKING:
     from batchyard.lifecycle.live import LiveCluster
@@ -51,6 +51,8 @@ def cooperate() -> None:
     collect_garbage_rarely()
     monkey.patch_all()
     import_paramiko_alone()
+    from batchyard.tasks import exit_on_interrupt
+
     exit_on_interrupt()
 
 

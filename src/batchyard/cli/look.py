@@ -13,7 +13,6 @@ from batchyard.cli.context import Inventory, Json, cluster, write_json
 from batchyard.cli.display import show, table
 from batchyard.cli.start import matching
 from batchyard.model.errors import BatchyardError, InputError
-from batchyard.startup import exit_on_interrupt
 
 Node = Annotated[str, typer.Argument(metavar="NODE", show_default=False)]
 Query = Annotated[str, typer.Argument(metavar="QUERY", help="A node, pool or role, or a condition: 'cpu.cores >= 2'.")]
@@ -182,6 +181,7 @@ def open_page(
     with cluster(inventory) as live:
         from batchyard.lifecycle.access import pages
         from batchyard.ssh.tunnel import Tunnel
+        from batchyard.tasks import exit_on_interrupt
 
         if not (served := pages(live)):
             raise InputError(f'{live.name} serves no page; give its head the role "ganglia_collector" or "prometheus"')
