@@ -32,7 +32,13 @@ def fleet(results, nodes, sites, seed=1):
             flags = [
                 flag for flag in own["cpu"]["flags"] if not flag.startswith({2: "avx", 3: "avx512", 4: "-"}[level])
             ]
-            own["cpu"] |= {"model": model, "vendor": model[:5], "level": level, "cores": cores, "flags": flags}
+            own["cpu"] |= {
+                "model": model,
+                "vendor": model[:5].split()[0],
+                "level": level,
+                "cores": cores,
+                "flags": flags,
+            }
             own["os"] = {"id": system[0], "version": system[1], "name": f"{system[0]} {system[1]}"}
             own["kernel"]["release"] = system[2] if chance.random() > 0.02 else "5.14.0-284.el9"
             own["memory"] |= {"gib": cores * 1.96, "now": {"available_gib": chance.uniform(0, cores * 1.9)}}

@@ -116,6 +116,21 @@ def test_a_worker_that_fails_a_requirement_is_drained_until_it_meets_it(site):
     assert yard.changes("up") == set()
 
 
+def test_a_new_worker_that_fails_a_requirement_never_gets_a_waiting_job(site):
+    site.settles()
+    site.yard.write("probes/late.sh", '#!/bin/sh\n[ "$(hostname)" != worker-4 ] || { sleep 12; exit 1; }\necho {}')
+    site.yard.write("roles/extras.yaml", "recipes: [extras]\nrequires: [late]")
+    site.yard.batchyard("drain", "worker-1", "worker-2", "worker-3")
+    site.start(None, "waiting")
+    site.declare(4, features=FEATURES)
+    assert "worker-4 fails a requirement" in site.yard.batchyard("up", status=1).stderr
+    assert site.states()["worker-4"] == "draining" and site.notes("waiting") == []
+    site.declare(3, features=FEATURES)
+    site.yard.batchyard("up", "-y")
+    site.yard.batchyard("resume", "worker-1", "worker-2", "worker-3")
+    site.finish("waiting")
+
+
 def test_the_same_probes_run_as_jobs_and_a_busy_node_holds_up_no_other(site):
     site.settles()
     site.run("worker-2", "busy")

@@ -167,11 +167,8 @@ class Slurm:
         found = parse_workers("\n".join(own), occupied)
         workers = {name: replace(worker, features=features[name]) for name, worker in found.items()}
         # An outside server may not take a node back by itself. And 22.05 drops the reason of a node that joins drained.
-        back = [
-            name
-            for name, worker in workers.items()
-            if self._mark and not worker.silent and worker.reason in (*_WAS_AWAY, "it is drained")
-        ]
+        reasons = ("it is drained", *(_WAS_AWAY if self._mark else ()))
+        back = [name for name, worker in workers.items() if not worker.silent and worker.reason in reasons]
         return workers | {name: replace(workers[name], reason=f"{OURS}{workers[name].reason}") for name in back}
 
     def jobs(self) -> list[Job]:

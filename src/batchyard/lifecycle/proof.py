@@ -168,10 +168,10 @@ def _prove_workers(
     ours: set[str] = set()
 
     def awaiting(*, late: bool) -> list[str]:
-        """A new machine that is drained only after it has joined has a fault, unless the server is another's."""
+        """A new machine that turns out to be drained has a fault, unless new ones start so."""
         found = [node for node in workers if node not in ours and node in states]
         found = [node for node in found if states[node].awaits_us or node in pardoned]
-        return [node for node in found if not late or live.blueprint.joins or node not in new]
+        return [node for node in found if not late or live.topology.starts_drained or node not in new]
 
     with Trial(live) as trial:
         for waited in polls(_join_seconds(live), 0.3):

@@ -72,6 +72,11 @@ class Topology:
     features: tuple[str, ...] = ()  # that probes give to workers
 
     @cached_property
+    def starts_drained(self) -> bool:
+        """Whether a new worker must not get a job before it has been looked at."""
+        return bool(self.head.profile.joins or any(profile.requires for profile in self.profiles))
+
+    @cached_property
     def _found(self) -> dict[tuple[str | None, str | None], list[Node]]:
         return {}
 
@@ -105,6 +110,7 @@ class ClusterView:
         self.features = topology.features
         self.profiles = topology.profiles
         self.joins = topology.head.profile.joins
+        self.starts_drained = topology.starts_drained
         self.needed: set[Need] = set()
 
     def wait_for(self, peer: Node, recipe: str | None = None) -> None:

@@ -144,7 +144,7 @@ def worker(node: NodeView, settings: Settings) -> Yields:
     mark = [mark_of(node.cluster.name)] if join else []
     # At an outside server, the name of its pool may be a feature that draws jobs.
     facts = f"Feature={','.join(dict.fromkeys([*(mark or [node.pool]), *settings.features]))}"
-    facts += f' State=DRAIN Reason="{UNTRIED}"' if join else ""
+    facts += f' State=DRAIN Reason="{UNTRIED}"' if node.cluster.starts_drained else ""
     facts += f" Gres=gpu:{node.gpus}" if node.gpus else ""
     if node.is_container:  # it would find its host's hardware
         facts += (

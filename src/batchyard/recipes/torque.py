@@ -123,7 +123,7 @@ def _members(node: NodeView) -> Yields:
         clients=node.cluster.admitted(recipe="torque.client"),
         names=node.cluster.names,
         mark=mark_of(node.cluster.name) if node.cluster.joins else "",
-        untried=UNTRIED,
+        untried=UNTRIED if node.cluster.starts_drained else "",
         features=node.cluster.features,
         phase="join",
     )

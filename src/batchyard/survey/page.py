@@ -48,7 +48,8 @@ def _distribution(name: str, values: list[Any]) -> Distribution:
     elif len(counts) > _BARS and all(type(value) in (int, float) for value in counts):
         return Distribution(name, len(values), {f"{min(values):g} to {max(values):g}": len(values)}, numbers=values)
     shown: Counter[str] = Counter()
-    for value, times in counts.most_common(_BARS):
+    is_numeric = all(type(value) in (int, float) for value in counts)
+    for value, times in sorted(counts.items()) if is_numeric else counts.most_common(_BARS):
         shown[as_text(value) or "(empty)"] += times
     if len(counts) > _BARS:
         caption = f"{caption} The commonest {_BARS} of {len(counts):,}."

@@ -33,12 +33,14 @@ def _label(text: str, most: int) -> str:
 
 
 @contextmanager
-def _chart(out: io.StringIO, width: float, height: float, left: float, bottom: float) -> Iterator[Axes]:
+def _chart(
+    out: io.StringIO, width: float, height: float, left: float, bottom: float, top: float = 0.1
+) -> Iterator[Axes]:
     """In inches. Fixed margins take a tenth of the time of fitted ones."""
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph")  # the browser draws the text
         figure = Figure((width, height))
-        yield figure.add_axes((left / width, bottom / height, 1 - (left + 0.15) / width, 1 - (bottom + 0.1) / height))
+        yield figure.add_axes((left / width, bottom / height, 1 - (left + 0.15) / width, 1 - (bottom + top) / height))
         figure.savefig(
             out, format="svg", transparent=True, metadata=dict.fromkeys(("Creator", "Date", "Format", "Type"))
         )
@@ -68,7 +70,7 @@ def histogram(values: Sequence[float]) -> Markup:
 
 def boxes(groups: Mapping[str, Sequence[float]]) -> Markup:
     """The whiskers reach the least and the most."""
-    with _chart(out := io.StringIO(), 11, 0.6 + 0.22 * len(groups), 4.6, 0.45) as axes:
+    with _chart(out := io.StringIO(), 11, 0.6 + 0.22 * len(groups), 4.6, 0.05, 0.5) as axes:
         for row, values in enumerate(groups.values()):
             least, low, middle, high, most = numpy.percentile(values, (0, 25, 50, 75, 100))
             axes.plot((least, most), (row, row), color=GREY, linewidth=1)
@@ -78,6 +80,7 @@ def boxes(groups: Mapping[str, Sequence[float]]) -> Markup:
         axes.set(
             xlabel="DB12 for each core", xlim=(0, 1.08 * max(map(max, groups.values()))), ylim=(len(groups) - 0.5, -0.5)
         )
+        axes.xaxis.set(ticks_position="top", label_position="top")  # a long one is scrolled
         axes.grid(axis="x", alpha=0.3)
     return _inline(out)
 
