@@ -70,3 +70,40 @@ def test_one_that_is_out_of_date_or_not_wanted_goes(site):
     declare(site, "cpus=2")
     site.yard.batchyard("up", "-y")
     assert site.machines().keys() == {"head-1"} and site.yard.json("status", "--history")["usage"][0]["failures"] == 0
+
+
+def only_here(site):
+    if (site.system, site.place) != ("slurm", "containers"):
+        pytest.skip("it is the same everywhere")
+
+
+def test_one_that_a_killed_run_had_begun_stands_by_after_the_next(site):
+    only_here(site)
+    declare(site)
+    with site.yard.background("up", status=None) as run:
+        run.awaits("worker-1: booting")
+        run.process.kill()
+    assert ("worker-1", "suspend", "machine") in site.yard.changes()
+    site.yard.batchyard("up")
+    assert site.yard.nodes("machine") == {"head-1": "running", "worker-1": "stopped"}
+    assert "stands by" in site.yard.batchyard("rebuild", "-y", "worker-1", status=2).stderr
+
+
+def test_scale_and_watch_start_none_that_is_out_of_date_or_drained(site):
+    only_here(site)
+    declare(site, "standby=1, cpus=2")
+    assert site.yard.changes() >= {("worker-1", "destroy", "machine"), ("worker-1", "create", "machine")}
+    assert "needs a new size" in site.yard.batchyard("scale", "-y", "worker", 1).stdout
+    assert site.head("sinfo -hN -o '%N %c'") == "worker-1 2"
+    site.yard.batchyard("up")
+    site.yard.batchyard("scale", "-y", "worker", 0)
+    site.head("scontrol update NodeName=worker-2 State=DRAIN Reason=disk")
+    assert site.yard.nodes("reason")["worker-2"] == "standing by, but drained: disk"
+    assert site.yard.json("scale", "worker", 1)["proven"] == ["worker-1"]
+    site.yard.batchyard("down", "-y")
+    declare(site, "standby=2")
+    site.yard.batchyard("up")
+    declare(site, "standby=2, cpus=2")
+    site.start(None, "last")
+    assert once(site) == {("remove", "worker-1"), ("remove", "worker-2"), ("start", "worker-1")}
+    site.finish("last")

@@ -27,6 +27,7 @@ class Decision:
     notes: list[str]
     unknown: list[str]  # chosen, but left alone
     lacking: list[str]  # files that the site has yet to supply
+    outdated: dict[str, str]  # why standby workers are to be removed
 
     @property
     def refusal(self) -> InputError | None:
@@ -38,7 +39,7 @@ class Decision:
             cores = f"{shape.cpus} core{'s' * (shape.cpus > 1)}"
             return [Change(MACHINE, "create", f"{cores}, {shown_size(shape.memory)}, {shape.address}"), *grown]
         if node in self.remove:
-            return [Change(MACHINE, "destroy", "no longer a member")]
+            return [Change(MACHINE, "destroy", self.outdated.get(node, "no longer a member"))]
         return [*grown, Change(MACHINE, "start")] if node in self.start else grown
 
 
@@ -90,7 +91,9 @@ def decide(
     unknown = [node for node in live.observation.unknown if node in chosen or node in surplus]
     removable = [node for node in surplus if live.state(node) != "unknown"]
     notes += [*live.observation.problems, *crowded(live)]
-    return Decision(only, nodes, servers, create, start, grow, removable, notes, unknown, lacking)
+    return Decision(
+        only, nodes, servers, create, start, grow, removable, notes, unknown, lacking, standby.outdated(live)
+    )
 
 
 def crowded(live: LiveCluster) -> list[str]:

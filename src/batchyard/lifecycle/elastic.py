@@ -17,6 +17,7 @@ def checked_intent(live: LiveCluster, add: Collection[str], give_up: Collection[
     """The record's fields for who is to come and go, or a refusal."""
     members, leaving = {*live.members, *add}.difference(give_up), {*live.record.leaving, *give_up}.difference(add)
     fields = {"members": tuple(sorted(members)), "leaving": tuple(sorted(leaving))}
+    fields["stocking"] = tuple(node for node in live.record.stocking if node in members and node not in add)
     with live.supposing(**fields):
         check(live, add)
     return fields
@@ -49,12 +50,13 @@ def _suspend(live: LiveCluster, outcome: Outcome, node: str) -> None:
 
 def keep_standby(live: LiveCluster) -> Outcome:
     """Make and prove those that are lacking, and suspend those that still run. A full site is a `NoRoomError`."""
-    outcome = Outcome()
+    outcome, begun = Outcome(), standby.unfinished(live)
     if new := standby.lacking(live):
-        intend(live, new, [])
+        live.amend(**checked_intent(live, new, []) | {"stocking": (*begun, *new)})
         outcome.add(carry_out(live, decide(live, new)))
     running = [node for node in standby.standing_by(live) if live.state(node) == "running"]
-    if nodes := [node for node in (*new, *running) if node not in outcome.failures]:
+    if nodes := [node for node in (*begun, *new, *running) if node not in outcome.failures]:
         # The job that proved one is listed for a moment longer.
         outcome.add(retire(live, nodes, "stand by", DRAIN_SECONDS))
+    live.amend(stocking=tuple(node for node in (*begun, *new) if node in outcome.failures and node in live.members))
     return outcome

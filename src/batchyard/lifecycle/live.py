@@ -171,6 +171,7 @@ class LiveCluster:
             "stencils": dict(self.names.stencils),
             "members": tuple(self.members),
             "leaving": tuple(node for node in self.surplus if node in record.leaving),
+            "stocking": tuple(node for node in record.stocking if node in record.members),
             "drained": {node: reason for node, reason in record.drained.items() if node in kept},
         }
         return record.model_copy(update=fields)
@@ -261,7 +262,8 @@ class LiveCluster:
         if (state := self.state(node)) == "unknown":
             raise self.unknown_error(node)
         if state != "running":
-            raise BatchyardError(f"{node} is {state}; bring it up with: batchyard up")
+            how = "up" if node in self.members else "scale"
+            raise BatchyardError(f"{node} is {state}; bring it up with: batchyard {how}")
         tags = self.observation.machines[node].tags
         if (node, tags.host_key) not in self._links:
             provider = self.sites.of(node)

@@ -77,10 +77,12 @@ def plan(live: LiveCluster, only: Collection[str] | None = None, *, diffs: bool 
 
     for node in (*decision.servers, *decision.nodes, *decision.remove):
         outcome.changes[node] = decision.machine_changes(node)
-    for node in standby.lacking(live) if only is None else ():
-        outcome.changes[node] = [Change(MACHINE, "create", "to stand by")]
+    for node in standby.lacking(live, decision.remove) if only is None else ():
+        outcome.changes[node].append(Change(MACHINE, "create", "to stand by"))
     with live.as_if_gone(decision.remove):
         each([*decision.servers, *decision.nodes], look, AT_ONCE)
+    for node in standby.unfinished(live) if only is None else ():
+        outcome.changes[node].append(Change(MACHINE, "suspend", standby.REASON))
     if refusal := decision.refusal:
         outcome.failures[live.name] = refusal
     with outcome.catching(live.name):

@@ -13,6 +13,7 @@ from batchyard.lifecycle.decide import decide
 from batchyard.lifecycle.drain import PATIENT_SECONDS, as_they_empty, stop_admission
 from batchyard.lifecycle.live import LiveCluster
 from batchyard.lifecycle.outcome import MACHINE, Outcome
+from batchyard.lifecycle.standby import standing_by
 from batchyard.lifecycle.up import Confirm, refuse
 from batchyard.lifecycle.vitals import ask, note_failures
 from batchyard.model.errors import BatchyardError, InputError, listed
@@ -59,6 +60,8 @@ def require_members(live: LiveCluster, nodes: Iterable[str]) -> list[str]:
         if any(pool.name == node for pool in live.blueprint.cluster.pools):
             raise InputError(f"{node} is a pool. Name its nodes, which this lists: batchyard search {node}")
         live.require_known(node)
+        if node not in members and node in standing_by(live):
+            raise InputError(f"{node} stands by, so it is no member now; start it with: batchyard scale")
         if node not in members:
             raise InputError(f"{node} is no member of {live.name} now; a pool grows with: batchyard scale")
     if not nodes:

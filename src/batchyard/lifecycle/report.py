@@ -43,12 +43,14 @@ def _is_made(change: Change) -> bool:
 def _lines(changes: list[Change]) -> Iterator[str]:
     if made := next(filter(_is_made, changes), None):
         yield f"  + {'create' if made is changes[0] else 'replace'} machine ({made.reason})"
+        yield from (f"  - the old one goes, as {c.reason}" for c in changes if c.reason.startswith("it stood by"))
         yield from (f"  ~ grow {change.reason}" for change in changes if change.action == "grow")
         kinds = Counter(change.kind for change in changes if change.kind not in ("service", MACHINE))
         if kinds:
             yield f"  + set up {', '.join(counted(number, kind) for kind, number in kinds.items())}"
         if services := [change.name for change in changes if change.kind == "service"]:
             yield f"  + start {', '.join(services)}"
+        yield from ("  ~ stop it, to stand by" for change in changes if change.action == "suspend")
         return
     for change in changes:
         reason = f" ({change.reason})" if change.reason else ""

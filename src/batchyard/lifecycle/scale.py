@@ -10,7 +10,7 @@ from batchyard.lifecycle.drain import PATIENT_SECONDS, as_they_empty
 from batchyard.lifecycle.elastic import intend
 from batchyard.lifecycle.live import LiveCluster
 from batchyard.lifecycle.outcome import MACHINE, Outcome
-from batchyard.lifecycle.standby import standing_by
+from batchyard.lifecycle.standby import outdated, standing_by
 from batchyard.lifecycle.up import Confirm, refuse
 from batchyard.model.cluster import Pool
 from batchyard.model.errors import InputError, listed, unknown
@@ -32,8 +32,9 @@ def choose_members(
     machines: Mapping[str, MachineState],
     workers: Mapping[str, Worker],
     staying: Collection[str] = (),
+    outdated: Collection[str] = (),
 ) -> list[str]:
-    """A pool grows by taking back machines that were to leave, then into its lowest free slots.
+    """A pool grows by taking back sound machines that stand by or were to leave, then into its lowest free slots.
 
     It gives up nodes that do not work, then idle ones, then busy ones; among equals, the highest numbers.
     """
@@ -41,7 +42,7 @@ def choose_members(
     def worth(node: str) -> tuple[bool, ...]:
         worker, machine = workers.get(node, Worker("idle")), machines.get(node, "absent")
         if node not in members:
-            return False, machine != "absent"
+            return False, not worker.held_back, machine != "absent" and node not in outdated
         running = machine == "running"
         held = node in staying or worker.held_back
         return (
@@ -70,17 +71,20 @@ def scale(
     live.require_made()
     with live.changing(f"scale {name} {size}"):
         members = [node for node in live.members if pool_of(node) == name]
-        shrinking = size < len(members) and live.blueprint.batch_system
-        workers = live.monitor.look().fresh().workers if shrinking else {}
+        asks = (size < len(members) or pool.standby) and live.blueprint.batch_system
+        workers = live.monitor.look().fresh().workers if asks else {}
         states = {node: machine.state for node, machine in live.observation.machines.items()}
-        chosen = choose_members(pool.slots, set(members), size, states, workers, {live.head, *live.record.drained})
+        stale, kept = outdated(live), {live.head, *live.record.drained}
+        chosen = choose_members(pool.slots, set(members), size, states, workers, kept, stale)
         staying = {*chosen, *standing_by(live)}
         going = [node for node in (*members, *live.surplus) if pool_of(node) == name and node not in staying]
-        if doomed := [node for node in going if node in states]:
-            confirm(f"This destroys {listed(doomed)}, once no job runs there.")
+        doomed, renewed = [node for node in going if node in states], [node for node in chosen if node in stale]
+        if doomed or renewed:
+            confirm(f"This destroys {listed([*renewed, *doomed])}, once no job runs there.")
+        outcome = carry_out(live, decide(live, [], remove=renewed)) if renewed else Outcome()
         coming = [node for node in chosen if node not in members or node not in states]
         intend(live, coming, going)
-        outcome = Outcome()
+        live.amend(stocking=tuple(node for node in live.record.stocking if pool_of(node) != name))
         for node in filter(lambda node: states.get(node) == "running", coming):
             outcome.changes[node].append(Change(MACHINE, "keep", "it was to go"))
         if coming or not doomed:

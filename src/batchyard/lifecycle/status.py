@@ -62,7 +62,7 @@ def status(live: LiveCluster) -> tuple[list[NodeStatus], list[str]]:
             else:
                 batch, reason = ("unknown", reason) if workers is None else (worker.state, reason or worker.reason)
         if node in spare:
-            reason = standby.REASON
+            reason = standby.REASON + f", but drained: {worker.reason}" * worker.held_back
         if node in live.observation.unknown:
             reason = live.observation.unknown[node]
         record = live.observation.record

@@ -31,7 +31,9 @@ def up(
     with live.changing("up"):
         decision = decide(live, only)
         if decision.remove:
-            confirm(f"This destroys {listed(decision.remove)}, which {live.name} is no longer to have.")
+            are_stale = decision.outdated.keys() >= set(decision.remove)
+            why = "out of date for standing by" if are_stale else f"which {live.name} is no longer to have"
+            confirm(f"This destroys {listed(decision.remove)}, {why}.")
         outcome = carry_out(live, decision, diffs=diffs, at_once=at_once)
         if only is None and not outcome.failures:
             try:

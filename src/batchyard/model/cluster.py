@@ -76,8 +76,8 @@ class Pool(Declaration):
 
     @model_validator(mode="after")
     def _has_room_to_stand_by(self) -> Self:
-        if self.standby > (spare := self.count[1] - self.count[0]):
-            raise ValueError(f"standby={self.standby} needs as many slots above the least count, which are {spare}")
+        if self.standby > self.count[1] - self.count[0]:
+            raise ValueError(f"standby={self.standby} needs count=(least, most) with as many slots between the two")
         return self
 
     @property

@@ -115,6 +115,7 @@ class Record(Stored):
     used: tuple[str, ...] = ()  # those of them that a cloud's machine has been let to use
     members: tuple[str, ...] = ()  # so that one whose machine is lost stays one
     leaving: tuple[str, ...] = ()  # that an elastic pool has given up, until they are destroyed
+    stocking: tuple[str, ...] = ()  # members only until they are proven, and then to stand by
     drained: dict[str, str] = {}  # by an administrator, with the reason
     images: dict[str, PoolImages] = {}
     stencils: dict[str, str] = {}  # of each pool's host names, also of pools that are gone

@@ -194,7 +194,8 @@ class _Cycle:
         passed_over = {
             demand for demand in set(self._queued) if sum(room.takes(demand) for room in waiting) >= demand.nodes
         }
-        taken = {node.name for node in self._world.nodes}
+        # One that is stopped and neither stands by nor stays is removed before any is started.
+        taken = {n.name for n in self._world.nodes if not (n.machine == "stopped" and self._is_to_go(n))}
         growing = [pool for pool in pools.values() if pool.grows and self._may_try(pool.name)]
         free = {
             pool.name: [name for number in range(1, pool.most + 1) if (name := f"{pool.name}-{number}") not in taken]
@@ -205,12 +206,15 @@ class _Cycle:
         demands = (demand for demand in self._queued if demand not in passed_over)
         self._orders.start = workers_for(demands, map(self._room, usable), growing, free) if growing else []
 
+    def _is_to_go(self, node: NodeFacts) -> bool:
+        stays = node.precious or node.held_back or node.standby
+        return node.leaving and node.is_worker and node.machine != "unknown" and not stays
+
     def _shrink(self) -> None:
         """Enough idle workers stay for any queued job that fits them, or they would only be started again."""
         for node in self._world.nodes:
             draining = node.worker and node.worker.state == "draining" and self._has_jobs(node)
-            stays = node.precious or node.held_back or node.standby
-            if node.leaving and node.is_worker and node.machine != "unknown" and not stays:
+            if self._is_to_go(node):
                 if not self._has_jobs(node) or node.machine != "running":
                     self._orders.remove.append(node.name)
                 elif not draining:
