@@ -20,7 +20,8 @@ TAGS = """{"format": 1, "cluster": "c", "cluster_id": "i", "node": "w-1", "addre
     "system": "debian-12", "made": 2.5, "baked": 1.5, "life": 1, "gpus": 1, "wiring": "42/d"}"""
 RECORD = """{"format": 1, "cluster": "c", "cluster_id": "i", "head": "h-1", "subnet": "10.0.0.0/24",
     "addresses": {"h-1": "10.0.0.2"}, "disks": ["d"], "volumes": ["v"], "sizes": {"h-1.data": 9},
-    "members": ["h-1"], "leaving": ["w-2"], "stocking": [], "drained": {"w-1": "why"}, "stencils": {"w": "wn##.example.org"},
+    "members": ["h-1"], "leaving": ["w-2"], "stocking": [], "drained": {"w-1": "why"},
+    "stencils": {"w": "wn##.example.org"},
     "images": {"w": {"on_trial": true, "rolled_back": false, "rejected": "", "since": 3, "previous": null, "current":
         {"key": "k", "system": "debian-12", "layers": ["b", "k"], "disk": "d", "edition": "e", "at": 1.5,
          "origin": "ami-1"}}},
