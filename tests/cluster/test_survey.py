@@ -23,6 +23,7 @@ SERVER = """import http.server, threading, time
 turns = threading.Semaphore(2)
 class Slow(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
+        assert "token" not in self.path or self.headers["Authorization"] == "Basic YWw6cHc="
         self.send_response(200); self.send_header("Content-Length", 16_000_000); self.end_headers()
         with turns:
             for _ in range(3 if "torn" in self.path else 16):
@@ -101,6 +102,10 @@ def test_a_new_machine_inherits_neither_features_nor_readings(site):
 
 def test_a_worker_that_fails_a_requirement_is_drained_until_it_meets_it(site):
     yard = site.yard
+    yard.write("roles/extras.yaml", "recipes: [extras]\nrequires: [sound, cpu.levl >= 1]")
+    for words in (["plan"], ["up"], ["watch", "--once"]):
+        assert "did you mean" in yard.batchyard(*words, status=2).stderr
+    assert "draining" not in site.states().values()
     yard.write("roles/extras.yaml", "recipes: [extras]\nrequires: [sound, cpu.level >= 1]")
     site.on("worker-1", "touch /broken")
     assert 'its "disk" is gone' in yard.batchyard("up", status=1).stderr
@@ -202,7 +207,7 @@ def test_storage_shows_where_a_server_stops_scaling(slurm):
     yard = slurm.yard
     slurm.live.link("worker-1").run("cat >/tmp/slow.py; systemd-run python3 /tmp/slow.py", SERVER.encode())
     eventually(lambda: slurm.on("worker-1", "ss -Hltn sport = 8000"))
-    found = yard.json("bench", "storage", "http://worker-1:8000/a file?token=secret")
+    found = yard.json("bench", "storage", "http://al:pw@worker-1:8000/a file?token=secret")
     assert [(step["nodes"], step["bytes"]) for step in found["steps"]] == [(n, n * 16_000_000) for n in (1, 2, 3)]
     assert found["steps"][2]["seconds"] > 3.7 and found["url"] == "http://worker-1:8000/a%20file"
     assert (

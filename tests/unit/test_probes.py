@@ -77,7 +77,7 @@ def test_a_clock_is_only_as_wrong_as_the_round_trip_proves(ahead, offset):
 
 
 def test_a_projects_probes_are_taken_as_people_save_them(yard):
-    for name in ("README", "notes.md", "own.sh~", ".own.sh.swp", "data/table"):
+    for name in ("README", "notes.md", "own.sh~", "#own.sh#", ".own.sh.swp", "data/table"):
         yard.write(f"probes/{name}", "no program")
     yard.write("probes/own.sh", b"\xef\xbb\xbf#!/bin/sh\r\necho {}\r\n")
     yard.write("probes/cpu", "#!/bin/sh\necho 1")
@@ -121,7 +121,13 @@ def probed(name, **results):
 
 
 NODES = {
-    "a": probed("a", cpu={"cores": 8, "flags": ["avx2"]}, os={"id": "debian"}, m={"/x y": {"items": 2}}, t={}),
+    "a": probed(
+        "a",
+        cpu={"cores": 8, "flags": ["avx2"]},
+        os={"id": "debian", "v": "2.36", "n": "12"},
+        m={"/x y": {"items": 2}},
+        t={},
+    ),
     "b": probed("b", cpu={"cores": 8, "flags": []}, m={"/x y": {"items": "two"}}, t={"ok": False}),
     "c": probed("c", m={"/x y": {"items": None}}),
 }
@@ -139,10 +145,27 @@ NODES = {
         ('m["/x y"].items > 1', "a"),
         ('m["/x y"].items == None', "c"),
         ('probe["t"]', "a"),
+        ('m["/x y"].items == null or t.ok == false', "b c"),
+        ('"2.4" < os.v < "2.100" and os.v > 2 and os.n == 12 and os.n >= 9', "a"),
     ],
 )
 def test_a_query_reads_probes_and_what_is_unknown_matches_nothing(text, names):
     assert Query(text).select(NODES) == names.split()
+
+
+@pytest.mark.parametrize(
+    ("text", "why"),
+    [
+        ("cpu.flagz", 'did you mean "flags"'),
+        ('probe.cpu.cores >= "2"', "different kinds"),
+        ("os.v >= 2.4", "put a version in quotes"),
+        ('m["/x z"].items', ""),
+        ("cpu.gpu", ""),
+        ('probe["tt"]', ""),
+    ],
+)
+def test_a_wrong_query_is_told_from_a_node_that_lacks_something(text, why):
+    assert why in (found := Query(text).mistake([NODES["a"]])) and bool(found) == bool(why)
 
 
 def reading(node, identity=None, failures=(), **results):

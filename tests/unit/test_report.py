@@ -113,7 +113,13 @@ def test_the_table_filters_sorts_turns_and_takes_more_columns(shown, large):
 def test_a_spreadsheet_gets_every_node_and_no_formula(large):
     head, *rows = csv.reader(io.StringIO(as_csv(large.rows)))
     models = [row[head.index("cpu.model")] for row in rows]
-    assert len(rows) == 7000 and models[: len(HOSTILE)] == [*HOSTILE[:3], "'=1+1", "' @SUM(1)", "a;'-2+3"]
+    assert len(rows) == 7000 and models[: len(HOSTILE)] == [
+        *HOSTILE[:2],
+        HOSTILE[2].replace("\x1b", r"\x1b"),
+        "'=1+1",
+        "' @SUM(1)",
+        "a;'-2+3",
+    ]
     assert min(float(row[head.index("clock.offset")]) for row in rows) < 0
 
 

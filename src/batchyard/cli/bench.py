@@ -1,5 +1,6 @@
 """The commands that measure the nodes' cores and their storage."""
 
+import re
 import sys
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated
@@ -74,9 +75,12 @@ def predict(
     json: Json = False,
 ) -> None:
     """From a job's time on one node, tell its time on the others."""
-    parts = time.split(":")
-    if len(parts) == 3:
-        seconds = sum(seconds_of(part + unit, "TIME") for part, unit in zip(parts, "hms", strict=True))
+    if clock := re.fullmatch(r"(?:(\d{1,4})-)?(\d{1,6}):([0-5]\d):([0-5]\d)", time.strip()):
+        seconds = float(
+            sum(int(part or 0) * unit for part, unit in zip(clock.groups(), (86400, 3600, 60, 1), strict=True))
+        )
+    elif ":" in time:
+        raise InputError(f"TIME: {time!r} is not a time such as 90m, 1:30:00 or 1-02:00:00")
     else:
         seconds = seconds_of(time, "TIME")
     with cluster(inventory) as live:
@@ -106,7 +110,7 @@ def storage(
     if not all(word.isdecimal() and len(word) < 7 for word in words):
         raise InputError(f"--steps: {steps!r} is not a list of numbers, such as 1,5,20")
     if not most:
-        raise InputError("--time: a read needs some")
+        raise InputError("--time must be more than 0")
     with cluster(inventory) as live:
         from batchyard.survey.bench import bench_storage
 

@@ -205,6 +205,8 @@ def report(
     """Write one HTML page about the fleet, which works offline."""
     if json and csv:
         raise InputError("choose one of --json and --csv")
+    if output and not (json or csv):
+        json, csv = output.suffix.lower() == ".json", output.suffix.lower() == ".csv"
     if pages := [path for path in more or () if path.suffix != ".py"]:
         raise InputError(f"{pages[0]} is no inventory; to write the report there, put -o before it")
     file = output or (None if json or csv else Path("report.html"))

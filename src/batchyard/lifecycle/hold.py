@@ -74,5 +74,6 @@ def resume(live: LiveCluster, nodes: Collection[str]) -> Outcome:
         outcome = carry_out(live, decide(live, nodes))
         for node in (node for node in drained if node not in outcome.failures):
             live.journal.note("resumed", node)
-            outcome.changes[node].append(Change("worker", "resume"))
+            if not any(change.action == "resume" for change in outcome.changes[node]):
+                outcome.changes[node].append(Change("worker", "resume"))
         return outcome

@@ -43,6 +43,8 @@ class Matching:
         for name, query in live.blueprint.features.items():
             try:
                 query.require_known(workers)
+                if mistake := query.mistake(workers):
+                    raise InputError(mistake)
             except InputError as error:
                 self.notes.append(f"No worker here has the feature {name}: {error}")
 
@@ -54,19 +56,22 @@ class Matching:
         if needed:
             readings, silent = facts.ask(live, nodes, Bundle(read_probes(live.blueprint.folder, needed)))
             self.failures |= silent
-        found: list[Properties] = []
-        for node in (node for node in nodes if node in readings or not needed):
-            values = facts.properties(live, node, readings.get(node)) if features or profile.requires else {}
-            if profile.is_worker:
-                self._earned[node] = {name for name, query in features.items() if _holds(query, values)}
-                found.append(values)
-            if query := next((query for query in profile.requires if not _holds(query, values)), None):
-                self._fail(node, profile.requires[query], query, values, readings[node].failures if needed else {})
+        heard = [node for node in nodes if node in readings or not needed]
+        are_read = bool(features or profile.requires)
+        found = {node: facts.properties(live, node, readings.get(node)) if are_read else {} for node in heard}
+        for node, values in found.items() if profile.is_worker else ():
+            self._earned[node] = {name for name, query in features.items() if _holds(query, values)}
+        for query, role in profile.requires.items():
+            if mistake := query.mistake(found.values()):  # it would drain every worker
+                self.failures |= dict.fromkeys(found, InputError(f"the role {role} requires {query.text}; {mistake}"))
+                continue
+            for node in (node for node in found if node not in self.unmet and not _holds(query, found[node])):
+                self._fail(node, role, query, found[node], readings[node].failures if needed else {})
         for name in sorted({name for query in features.values() for name in query.probes(self._files)}):
             if failed := [node for node, reading in readings.items() if name in reading.failures]:
                 why = readings[failed[0]].failures[name]
                 self.notes.append(f"The probe {name} earns {listed(failed)} no feature, as it failed: {why}")
-        return found
+        return list(found.values()) if profile.is_worker else []
 
     def _fail(self, node: str, role: str, query: Query, values: Properties, failures: Mapping[str, str]) -> None:
         causes = [f"the probe {name} failed: {failures[name]}" for name in failures.keys() & query.probes(self._files)]
@@ -96,7 +101,7 @@ class Matching:
         return [node for node in self.unmet if node in self._earned and node in states and not states[node].held_back]
 
     def to_resume(self, states: Mapping[str, Worker]) -> list[str]:
-        left = {*self.unmet, *self._live.record.drained}
+        left = {*self.failures, *self._live.record.drained}
         return [node for node in self._listed(states) if states[node].is_barred and node not in left]
 
     def differences(self, states: Mapping[str, Worker]) -> dict[str, list[Change]]:

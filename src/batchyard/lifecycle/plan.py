@@ -38,7 +38,9 @@ def expected_ledger(live: LiveCluster) -> Ledger | None:
 
 def _add_matching(live: LiveCluster, nodes: list[str], outcome: Outcome) -> None:
     matching = Matching(live, [node for node in nodes if node not in outcome.failures])
-    outcome.notes += [*matching.notes, *map(str, matching.failures.values())]
+    wrong = {node: error for node, error in matching.failures.items() if isinstance(error, InputError)}
+    outcome.failures |= wrong
+    outcome.notes += [*matching.notes, *(str(error) for node, error in matching.failures.items() if node not in wrong)]
     try:
         for node, changes in matching.differences(batch.workers() if (batch := live.batch()) else {}).items():
             outcome.changes[node] += changes
@@ -88,12 +90,14 @@ def plan(live: LiveCluster, only: Collection[str] | None = None, *, diffs: bool 
 
     for node in (*decision.servers, *decision.nodes, *decision.remove):
         outcome.changes[node] = decision.machine_changes(node)
-    for node in standby.lacking(live) if only is None else ():
-        outcome.changes[node] = [Change(MACHINE, "create", "to stand by")]
+    for node in standby.lacking(live, decision.remove) if only is None else ():
+        outcome.changes[node].append(Change(MACHINE, "create", "to stand by"))
     with live.as_if_gone(decision.remove):
         each([*decision.servers, *decision.nodes], look, AT_ONCE)
     if live.blueprint.needs_probes and live.state(live.head) == "running" and live.head not in outcome.failures:
         _add_matching(live, [node for node in decision.nodes if live.state(node) == "running"], outcome)
+    for node in standby.unfinished(live) if only is None else ():
+        outcome.changes[node].append(Change(MACHINE, "suspend", standby.REASON))
     if refusal := decision.refusal:
         outcome.failures[live.name] = refusal
     with outcome.catching(live.name):

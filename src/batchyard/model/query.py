@@ -1,8 +1,10 @@
 """The query language: names of nodes, pools and roles, or a condition on a node's properties."""
 
 import ast
+import operator
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
+from difflib import get_close_matches
 from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING, Any
 
@@ -20,6 +22,7 @@ _ALLOWED = (
     *(ast.Expression, ast.BoolOp, ast.boolop, ast.UnaryOp, ast.Not, ast.USub, ast.Compare, ast.cmpop),
     *(ast.Name, ast.Attribute, ast.Subscript, ast.Constant, ast.List, ast.Tuple, ast.Load),
 )
+_OF_JSON = {"true": True, "false": False, "null": None}
 _MISSING = object()
 
 Path = tuple[str, ...]
@@ -83,6 +86,56 @@ def _look_up(values: Properties, path: Path) -> Any:
     return _MISSING
 
 
+def _is_misspelt(path: Path, values: Properties) -> bool:
+    """A mount point or a numbered device that is missing is a fact about the node."""
+    ends = [_walk(place, path) for place in (values, values.get(PROBED))]
+    depth = max(depth for _, depth in ends)
+    if not (0 < depth < len(path) and re.fullmatch("[A-Za-z_]+", path[depth])) or path[:depth] == (PROBED,):
+        return False
+    known = [key for last, at in ends if at == depth and isinstance(last, Mapping) for key in last]
+    return bool(get_close_matches(path[depth], known, cutoff=0.8))
+
+
+def _as_versions(left: Any, right: Any) -> tuple[Any, Any]:
+    """Text that is a version may be compared with a whole number. 2.4 and 2.40 would be the same float."""
+    if isinstance(left, str) and re.match(r"\d", left) and type(right) in (int, float):
+        if isinstance(right, float):
+            raise TypeError("put a version in quotes")
+        return left, str(right)
+    return left, right
+
+
+def _in_order(compare: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+    """Numbers in text count as numbers, so 2.36 comes after 2.4."""
+
+    def parts(text: str) -> list[tuple[int, str]]:
+        return [
+            (len(digits := part.lstrip("0")), digits) if at % 2 else (0, part)
+            for at, part in enumerate(re.split("([0-9]+)", text))
+        ]
+
+    def compared(left: Any, right: Any) -> Any:
+        left, right = _as_versions(left, right)
+        return (
+            compare(parts(left), parts(right))
+            if isinstance(left, str) and isinstance(right, str)
+            else compare(left, right)
+        )
+
+    return compared
+
+
+_OPERATORS = {
+    **simpleeval.DEFAULT_OPERATORS,
+    ast.Lt: _in_order(operator.lt),
+    ast.LtE: _in_order(operator.le),
+    ast.Gt: _in_order(operator.gt),
+    ast.GtE: _in_order(operator.ge),
+    ast.Eq: lambda *sides: operator.eq(*_as_versions(*sides)),
+    ast.NotEq: lambda *sides: operator.ne(*_as_versions(*sides)),
+}
+
+
 class _Paths(ast.NodeTransformer):
     """Turns each property into one name, so that no attribute of a Python object is ever read."""
 
@@ -97,7 +150,9 @@ class _Paths(ast.NodeTransformer):
                 return (*self._path(inner), key)
         raise ValueError
 
-    def visit_Name(self, node: ast.expr) -> ast.Name:
+    def visit_Name(self, node: ast.expr) -> ast.expr:
+        if isinstance(node, ast.Name) and node.id in _OF_JSON:
+            return ast.Constant(_OF_JSON[node.id])
         self.found[name := f"p{len(self.found)}"] = self._path(node)
         return ast.Name(name, ast.Load())
 
@@ -112,7 +167,7 @@ class Query:
         if len(text) > MOST_CHARACTERS:
             raise InputError(f"the query is longer than {MOST_CHARACTERS} characters")
         self.words = re.split(r"\s*,\s*", text) if re.fullmatch(r"[\w*?-]+(\s*,\s*[\w*?-]+)*", text) else []
-        self._evaluator, paths = simpleeval.EvalWithCompoundTypes(), _Paths()
+        self._evaluator, paths = simpleeval.EvalWithCompoundTypes(_OPERATORS), _Paths()
         try:
             tree = ast.parse("True" if self.words else text, mode="eval")
         except (SyntaxError, ValueError, RecursionError, MemoryError):
@@ -124,7 +179,10 @@ class Query:
                 raise ValueError
             self._tree: ast.expr = paths.visit(tree).body
         except ValueError:
-            raise InputError(f"the query {text!r} may hold only a few comparisons, joined by and, or and not") from None
+            hint = f'; write a name that has a hyphen as {PROBED}["my-own"]' * bool(re.search(r"[a-z]-[\w-]+\.", text))
+            raise InputError(
+                f"the query {text!r} may hold only a few comparisons, joined by and, or and not{hint}"
+            ) from None
         self._paths = paths.found
 
     def probes(self, known: Collection[str], others: Properties = DECLARED) -> set[str]:
@@ -154,6 +212,19 @@ class Query:
             if heard and all(_look_up(values, path) is _MISSING for values in heard):
                 raise self._stranger(path, heard)
 
+    def mistake(self, nodes: Collection[Properties]) -> str:
+        """What is wrong with the query, if on all these nodes a key is misspelt or a value is of another kind."""
+        for path in self._paths.values():
+            if nodes and all(_is_misspelt(path, values) for values in nodes):
+                return str(self._stranger(path, nodes))
+        errors = []
+        for values in nodes:
+            try:
+                self.holds(values)
+            except InputError as error:
+                errors.append(str(error))
+        return errors[0] if errors and len(errors) == len(nodes) else ""
+
     def _truth(self, part: ast.expr) -> bool | None:
         match part:
             case ast.BoolOp(op=joint, values=parts):
@@ -170,7 +241,7 @@ class Query:
                 return None
             raise InputError(f"the query {self.text!r} compares things of different kinds: {error}") from None
         if isinstance(value, Mapping):  # a probe's whole answer
-            return value.get("ok", value.get("value")) is not False
+            return not any(value.get(key) is False for key in ("ok", "present", "value"))
         return bool(value)
 
     def holds(self, values: Properties) -> bool:

@@ -22,32 +22,25 @@ machine memory microarch mips my name opsys owner parent pool rank requirements 
 """.split()  # noqa: SIM905
 
 
-def _in_folder(folder: Path) -> dict[str, Path]:
-    files: dict[str, Path] = {}
-    for file in sorted(folder.glob("[!._]*")):
-        if (
-            not file.is_file()
-            or file.name.endswith("~")
-            or file.suffix.lower() in _NO_PROGRAMS
-            or file.stem.upper() == "README"
-        ):
-            continue
-        if not fullmatch(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}", file.stem):
-            raise InputError(f"{shown_path(file)}: name a probe with up to 64 letters, digits, - and _")
-        if files.setdefault(file.stem, file) != file:
-            raise InputError(f"both {shown_path(files[file.stem])} and {shown_path(file)} exist; keep one")
+def _in_folder(folder: Path) -> dict[str, list[Path]]:
+    files: dict[str, list[Path]] = {}
+    for file in sorted(folder.glob("[!._#]*")):
+        is_note = file.name.endswith("~") or file.suffix.lower() in _NO_PROGRAMS or file.stem.upper() == "README"
+        if file.is_file() and not is_note:
+            files.setdefault(file.stem, []).append(file)
     return files
 
 
-def probe_files(project: Path) -> dict[str, Path]:
-    """By name. The project's own win."""
-    files = _in_folder(shipped("probes")) | _in_folder(project / "probes")
-    if len(files) > MOST_PROBES:
-        raise InputError(f"{len(files)} probes are past the limit of {MOST_PROBES}")
-    return files
+def probe_files(project: Path) -> dict[str, list[Path]]:
+    """By name. The project's own win. Each is checked when it is to run, so a stray file stops nothing else."""
+    return _in_folder(shipped("probes")) | _in_folder(project / "probes")
 
 
-def _program(file: Path) -> bytes:
+def _program(file: Path, *namesakes: Path) -> bytes:
+    if namesakes:
+        raise InputError(f"both {shown_path(file)} and {shown_path(namesakes[0])} exist; keep one")
+    if not fullmatch(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}", file.stem):
+        raise InputError(f"{shown_path(file)}: name a probe with up to 64 letters, digits, - and _")
     if file.stat().st_size > LARGEST:
         raise InputError(f"{shown_path(file)} is past the limit of {shown_size(LARGEST)} for a probe")
     if (data := file.read_bytes()).startswith(b"\x7fELF"):
@@ -58,7 +51,10 @@ def _program(file: Path) -> bytes:
 
 
 def read_probes(project: Path, only: Collection[str] | None = None) -> dict[str, bytes]:
-    return {name: _program(file) for name, file in probe_files(project).items() if only is None or name in only}
+    chosen = {name: files for name, files in probe_files(project).items() if only is None or name in only}
+    if len(chosen) > MOST_PROBES:
+        raise InputError(f"{len(chosen)} probes are past the limit of {MOST_PROBES}")
+    return {name: _program(*files) for name, files in chosen.items()}
 
 
 def _checked(text: str, where: str, probes: Collection[str]) -> Query:

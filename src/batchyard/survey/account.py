@@ -18,6 +18,11 @@ FOLDER = ".batchyard"
 _PATIENCE = 20
 
 
+def require_user(link: Link, user: str) -> None:
+    if link.run(line("id", "--", user)).status:
+        raise InputError(f'{link.name} has no user "{user}"')
+
+
 class Account(Link):
     """Its commands start in its home, with its login's PATH, whatever its own shell is and prints. Input is text."""
 

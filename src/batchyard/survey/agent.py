@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import base64
 import contextlib
 import io
 import json
@@ -13,6 +14,8 @@ import subprocess
 import sys
 import tempfile
 import time
+import urllib.error
+import urllib.parse
 import urllib.request
 from collections.abc import Callable
 from pathlib import Path
@@ -34,7 +37,8 @@ def _in_child(work: Callable[[], object]) -> None:
         try:
             work()
         except Exception as error:
-            _say({"error": str(error) or type(error).__name__})
+            cause = error.reason if type(error) is urllib.error.URLError else error
+            _say({"error": str(cause) or type(error).__name__})
         finally:
             os._exit(0)
 
@@ -91,7 +95,12 @@ def _xrootd(url: str, end: float) -> tuple[int, bool]:
 
 
 def _http(url: str, end: float, context: ssl.SSLContext | None) -> tuple[int, bool]:
-    with urllib.request.urlopen(url, timeout=end - time.monotonic(), context=context) as reply:
+    login, _, host = (parts := urllib.parse.urlsplit(url)).netloc.rpartition("@")
+    request = urllib.request.Request(parts._replace(netloc=host).geturl())
+    if login:
+        secret = base64.b64encode(urllib.parse.unquote_to_bytes(login)).decode()
+        request.add_unredirected_header("Authorization", f"Basic {secret}")
+    with urllib.request.urlopen(request, timeout=end - time.monotonic(), context=context) as reply:
         count, whole = _drain(reply, end)
         if whole and reply.length:
             raise OSError(f"the server closed the connection {reply.length} bytes early")

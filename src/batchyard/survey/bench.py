@@ -12,6 +12,7 @@ from batchyard.lifecycle import facts
 from batchyard.lifecycle.live import LiveCluster
 from batchyard.lifecycle.outcome import Outcome
 from batchyard.model.errors import BatchyardError, InputError, listed
+from batchyard.survey.account import require_user
 from batchyard.survey.crew import Crew, Way, over, through
 from batchyard.survey.interpreter import packed
 from batchyard.survey.scores import SCALINGS, SCORES, Scaling, Score, Step, predicted
@@ -49,6 +50,8 @@ def _ways(live: LiveCluster, nodes: Collection[str], outcome: Outcome, user: str
     for node in nodes:
         with outcome.catching(node):
             ways[node] = over(live.link(node), user)
+    for node in list(ways)[:1] if user else ():
+        require_user(live.link(node), user)
     return ways
 
 
@@ -124,7 +127,7 @@ def _checked(url: str) -> str:
 
 
 def _without_secrets(text: str) -> str:
-    return re.sub(r"(\w://)(?:[^/@\s]*@)?([^?\s]*)(?:\?\S*)?", r"\1\2", text)
+    return re.sub(r"(\w://)(?:[^/\s]*@)?([^?\s]*)(?:\?\S*[^\s)])?", r"\1\2", text)
 
 
 def _counts(most: int, steps: Sequence[int]) -> list[int]:
@@ -148,6 +151,9 @@ def bench_storage(
     """
     urls, nodes, outcome, done = list(map(_checked, urls)), _chosen(live, nodes), Reads(), list[Step]()
     counts = _counts(len(nodes), steps)
+    if len(urls) > counts[-1]:
+        raise InputError(f"each node reads one file, so {len(urls)} URLs need a step of as many nodes")
+    failed_at = None
     with Crew(_ways(live, nodes[: counts[-1]], outcome, user), live.progress) as crew:
         orders = {node: {"url": url, "seconds": seconds} for node, url in zip(crew.ready, cycle(urls))}
         # Each file once beforehand, so that the server's cache is as warm for the first step as for the last.
@@ -156,21 +162,25 @@ def bench_storage(
             live.progress.step("storage", f"reading on {count} of {len(orders)} nodes" if number else "warming up")
             answers = crew.order(dict(list(orders.items())[:count]), seconds + 30).values()
             if len(answers) < count:
-                outcome.notes += [f"It failed with {count} readers at once."] * (count > 1)
+                failed_at = count if number else None
                 break
             if not all(answer["bytes"] for answer in answers):
                 raise InputError("an empty file measures nothing")
             done += [
                 Step(nodes=count, bytes=sum(a["bytes"] for a in answers), seconds=max(a["seconds"] for a in answers))
             ] * bool(number)
-    outcome.failures |= {node: BatchyardError(_without_secrets(str(error))) for node, error in crew.failures.items()}
+    for node, error in crew.failures.items():
+        reading = f" (reading {orders[node]['url']})" if node in orders else ""
+        outcome.failures[node] = BatchyardError(_without_secrets(f"{error}{reading}"))
     if done:
         if min(step.seconds for step in done) < _SHORT_SECONDS:
             outcome.notes.append(
                 "A transfer took less than a second, so opening it counts for much. Use a larger file."
             )
         outcome.scaling = Scaling(
-            url=_without_secrets(urls[0]) + f" and {len(urls) - 1} more" * bool(urls[1:]), steps=done
+            url=_without_secrets(urls[0]) + f" and {len(urls) - 1} more" * bool(urls[1:]),
+            steps=done,
+            failed_at=failed_at,
         )
         with outcome.catching(live.name):
             facts.store(live).add(SCALINGS, [outcome.scaling])

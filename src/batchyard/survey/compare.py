@@ -65,7 +65,8 @@ def _difference(node: str, name: str, value: object, other: object, words: tuple
         sides = zip(words[1:], (set(value) - set(other), set(other) - set(value)), strict=True)
         text = " and ".join(f"{verb} {_brief(tuple(sorted(items)))}" for verb, items in sides if items)
     else:
-        text = words[0].format(_brief(value), _brief(other))
+        is_quoted = type(value) is not type(other) and as_text(value) == as_text(other)
+        text = words[0].format(*(_brief(json.dumps(each) if is_quoted else each) for each in (value, other)))
     return Difference(node, name, value, other, f"{name} {text}")
 
 

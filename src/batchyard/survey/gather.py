@@ -73,7 +73,7 @@ class Fleet:
     made: float = field(default_factory=time.time)
 
     def lacks(self, what: str, error: BatchyardError) -> None:
-        self.notes.append(f"{what} is missing: {error}")
+        self.notes.append(f"{what} could not be read, so this report lacks it: {error}")
         self.is_whole = False
 
     @property
@@ -161,7 +161,7 @@ def add_cluster(fleet: Fleet, live: LiveCluster) -> None:
         fleet.usage += [(live.name, each) for each in past.usage]
         fleet.notes += [f"{live.name}: {note}" for note in past.notes]
     except BatchyardError as error:
-        fleet.lacks(f"What the head of {live.name} keeps", error)
+        fleet.lacks(f"What is stored of {live.name}", error)
     for node in nodes:
         state = _health(node, is_member=node.name in members), node.machine, node.batch, node.reason
         found = readings.get(node.name), scores.get(node.name)

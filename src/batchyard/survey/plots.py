@@ -92,7 +92,9 @@ def scaling(found: Scaling) -> Markup:
         axes.plot(nodes, rates, "o-", color=BLUE, label="measured")
         if found.stops_at:
             axes.axvline(found.stops_at, color=GREY, linewidth=0.8)
-        axes.set(xlabel="nodes that read at once", ylabel="MB/s", ylim=(0, 1.4 * max(rates)))
+        axes.set(
+            xlabel="nodes that read at once", ylabel="MB/s", xlim=(0, 1.05 * nodes[-1] + 1), ylim=(0, 1.4 * max(rates))
+        )
         axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
         axes.legend(loc="lower right", frameon=False)
     return _inline(out)

@@ -18,7 +18,7 @@ from batchyard.probing.run import PROBE_SECONDS, Bundle
 from batchyard.probing.store import READINGS, Reading, Store
 from batchyard.progress import Progress
 from batchyard.project.probes import read_probes
-from batchyard.survey.account import Account
+from batchyard.survey.account import Account, require_user
 from batchyard.survey.compare import Difference, changes, outliers
 from batchyard.survey.jobs import ProbeJobs
 
@@ -98,11 +98,12 @@ def probe_by_jobs(
         raise InputError("only batch workers take jobs, and none is chosen")
     if not user:
         user, options = slots[live.head].settings["verify"].account or PROOF_USER, (*job_options(live), *options)
+    require_user(head, user)
     jobs = ProbeJobs(batch, Account(head, user), user, options, live.progress)
-    states = {node: state for node, state in batch.workers().items() if live.state(node) == "running"}
-    jobs.run(workers, states, bundle, wait)
+    off = {node: BatchyardError(f"{node} is {live.state(node)}") for node in workers if live.state(node) != "running"}
+    jobs.run([node for node in workers if node not in off], batch.workers(), bundle, wait)
     readings = {n: facts.reading_of(each, via="batch", **facts.about(live, n)) for n, each in jobs.answers.items()}
-    return _kept(live, Survey(readings, jobs.failures))
+    return _kept(live, Survey(readings, off | jobs.failures))
 
 
 def _system_at(account: Account, named: str) -> str:

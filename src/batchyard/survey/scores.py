@@ -101,6 +101,7 @@ class Step(BaseModel):
 class Scaling(BaseModel):
     url: str
     steps: list[Step]
+    failed_at: int | None = None  # so many readers
     at: float = Field(default_factory=time.time)
 
     @property
@@ -115,10 +116,12 @@ class Scaling(BaseModel):
 
     def to_json(self) -> dict[str, object]:
         steps = [step.model_dump() | {"throughput": step.throughput} for step in self.steps]
-        return {"url": self.url, "at": self.at, "steps": steps, "stops_at": self.stops_at}
+        return {"url": self.url, "at": self.at, "steps": steps, "stops_at": self.stops_at, "failed_at": self.failed_at}
 
     @property
     def verdict(self) -> str:
+        if self.failed_at:
+            return f"A read failed with {self.failed_at} nodes; until then the best was {self.best / 1e6:,.0f} MB/s."
         if len(self.steps) == 1:
             return "One step cannot show how it scales."
         if self.stops_at is None:

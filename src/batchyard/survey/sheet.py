@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
+from batchyard.model.errors import printable
 from batchyard.survey.compare import as_text
 from batchyard.survey.gather import Row
 
@@ -30,7 +31,7 @@ def _cell(value: object) -> object:
     """A spreadsheet would run text that begins like a formula, also after a separator of its own."""
     if not isinstance(value, str | tuple):
         return "" if value is None else as_text(value)
-    text = as_text(value).replace("\0", " ")
+    text = re.sub(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]", lambda found: printable(found[0]), as_text(value))
     text = re.sub(r"(?<=[;\t\r\n])(?=[\s\"]*[=+@-])", "'", text)
     return f"'{text}" if text.lstrip().startswith(tuple("=+-@")) or text.startswith(tuple("\t\r\n")) else text
 

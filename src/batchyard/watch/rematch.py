@@ -6,6 +6,7 @@ from batchyard.lifecycle.decide import decide
 from batchyard.lifecycle.live import LiveCluster
 from batchyard.lifecycle.matching import Matching
 from batchyard.lifecycle.outcome import Outcome
+from batchyard.model.errors import InputError
 
 
 def _running_workers(live: LiveCluster) -> list[str]:
@@ -16,7 +17,10 @@ def rematch(live: LiveCluster) -> Outcome:
     """Those that seem to differ are probed again under the lock. One that still fails a requirement is a failure."""
     live.look()
     first = Matching(live, _running_workers(live))
-    outcome = Outcome(failures={node: first.failures[node] for node in first.unmet}, notes=first.notes)
+    failures = {
+        node: error for node, error in first.failures.items() if node in first.unmet or isinstance(error, InputError)
+    }
+    outcome = Outcome(failures=failures, notes=first.notes)
     if differing := first.differences(live.monitor.look().fresh().workers):
         with live.changing("watch"):
             matching = Matching(live, [node for node in _running_workers(live) if node in differing])
