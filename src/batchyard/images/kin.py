@@ -34,11 +34,12 @@ def describe(key: str, base: str, wanted: Wanted) -> None:
 
 def nearest(base: str, wanted: Wanted) -> Kin | None:
     """It has nothing that is not wanted but packages, and more of those are wanted than not."""
-    own, best, most = _content(base, wanted), None, 0
+    own, best, most = _content(base, wanted), None, (0, 0)
     for file in sorted(cache.folder("").glob(f"*/{_CONTENT}")):
         other, layer = json.loads(file.read_text()), file.with_name(cache.LAYER)
         if other["same"] == own["same"] and set(other["kept"]) <= set(own["kept"]) and layer.exists():
             packages = frozenset(other["packages"])
-            if (worth := 2 * len(packages.intersection(own["packages"])) - len(packages)) > most:
+            reused = len(packages.intersection(own["packages"]))
+            if 2 * reused > len(packages) and (worth := (reused, -len(packages))) > most:
                 best, most = Kin(layer, packages), worth
     return best
