@@ -82,13 +82,24 @@ def test_help_and_other_pyinfra_runs_import_nothing_heavy(yard):
 
 
 def test_an_interrupt_that_a_task_swallows_still_ends_the_command(yard):
-    program = """import signal, time, batchyard.startup
-batchyard.startup.exit_on_interrupt()
+    program = """import signal, time, batchyard.tasks
+batchyard.tasks.exit_on_interrupt()
 try:
     signal.raise_signal(signal.SIGINT)
 except SystemExit:
     time.sleep(60)"""
     assert "Interrupted" in yard.run(sys.executable, "-c", program, status=130).stderr
+
+
+def test_an_interrupt_in_a_task_ends_the_command_once(yard):
+    program = """from gevent import monkey; monkey.patch_all()
+import signal
+from batchyard.tasks import Task, each, exit_on_interrupt, pause
+exit_on_interrupt()
+first = Task(lambda: (pause(0.1), signal.raise_signal(signal.SIGINT), pause(60)))
+waiting = [Task(first.result) for _ in range(5)]
+pause(60)"""
+    assert yard.run(sys.executable, "-c", program, status=130).stderr.split()[0] == "Interrupted."
 
 
 def test_the_reference_is_current():
