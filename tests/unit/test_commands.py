@@ -121,7 +121,7 @@ def test_a_wheel_carries_roles_templates_and_scripts_and_needs_no_libvirt(yard):
         "-r",
         "-t",
         yard.write("copy/x", "").parent,
-        *(REPOSITORY / name for name in ("src", "roles", "templates", "pyproject.toml", "README.md")),
+        *(REPOSITORY / name for name in ("src", "roles", "templates", "probes", "pyproject.toml", "README.md")),
     )
     yard.run(sys.executable, "-m", "venv", "venv")
     yard.run("venv/bin/python", "-m", "pip", "install", "--quiet", copy)
@@ -130,3 +130,7 @@ def test_a_wheel_carries_roles_templates_and_scripts_and_needs_no_libvirt(yard):
     assert "needs libvirt-python" in yard.run("venv/bin/batchyard", "up", status=1).stderr
     yard.declare(site="containers")
     assert "a job ran on" in yard.run("venv/bin/batchyard", "up").stdout
+    assert (
+        "wrote" in yard.run("venv/bin/batchyard", "report").stdout
+        and "cpu.model" in (yard.folder / "report.html").read_text()
+    )
