@@ -48,7 +48,7 @@ def probing(rounds, folder):
     inventory, times = in_containers(100, folder), {"floor": [], "batchyard": [], "OpenSSH": []}
     script = "".join(f"(\n{program.decode()}\n)\n" for program in read_probes(REPOSITORY).values())
     (folder / "probes.sh").write_text(script)
-    one = f"ssh -F {folder}/ssh.conf $0 sh <{folder}/probes.sh"
+    one = f"ssh -F {folder}/ssh.conf -o KexAlgorithms=curve25519-sha256 $0 sh <{folder}/probes.sh"
     try:
         batchyard(inventory, "up")
         timed("sh", "-c", f"{BIN}/batchyard -i {inventory} ssh-config >{folder}/ssh.conf")

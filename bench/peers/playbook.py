@@ -1,4 +1,4 @@
-"""The work as an Ansible playbook: Mitogen, pipelining, a fork for each node, and no facts."""
+"""The work as an Ansible playbook: Mitogen, pipelining, a fork for each node, no facts, and paramiko's key exchange."""
 
 import json
 from importlib.util import find_spec
@@ -13,6 +13,7 @@ SETTINGS = """[defaults]
 strategy_plugins = {plugins}
 strategy = mitogen_linear
 forks = {forks}
+timeout = 120
 gathering = explicit
 interpreter_python = /usr/bin/python3
 display_ok_hosts = no
@@ -20,7 +21,7 @@ display_skipped_hosts = no
 deprecation_warnings = no
 [ssh_connection]
 pipelining = yes
-ssh_args = -F {ssh_config}
+ssh_args = -F {ssh_config} -o KexAlgorithms=curve25519-sha256
 """
 _APT = {"APT_CONFIG": f"{NETWORK.rpartition('/')[0]}/apt.conf", "SYSTEMD_OFFLINE": "1"}
 _PYTHON = f". {NETWORK} && apt-get -qq update && apt-get -qq install -y --no-install-recommends python3 python3-apt"

@@ -18,7 +18,7 @@ from batchyard.model.resources import Service
 from batchyard.ssh.link import Link
 from batchyard.tasks import each
 
-_ROSTER_SECONDS = 25  # an agent announces itself every 20
+_ROSTER_SECONDS = 25  # a restarted collector may need 20 to list an agent again
 
 
 class _Backend(BaseBackend):
