@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 import re
 from collections import Counter
 from io import BytesIO
@@ -58,6 +59,7 @@ class Ec2Server:
         moto_api_backend.reset()
         reset_model_data()
         self._moto, self.faults, self.calls = DomainDispatcherApplication(create_backend_app), [], Counter()
+        self._addresses = [f"10.50.1.{last}" for last in random.Random(0).sample(range(4, 255), 251)]
         self._server = WSGIServer(("127.0.0.1", 0), self._serve, log=None)
         self._server.start()
         self.environment = {
@@ -85,6 +87,8 @@ class Ec2Server:
         fields = request.form.to_dict() if is_query else {}
         if fields.get("Action") == "CreateImage":  # moto cannot tag an image's snapshot
             fields = {key: value for key, value in fields.items() if not key.startswith("TagSpecification.2.")}
+        if fields.get("Action") == "CreateNetworkInterface":  # moto may give an address twice, or a reserved one
+            fields["PrivateIpAddress"] = self._addresses.pop()
         self.calls[action := fields.get("Action", request.method)] += 1
 
         def pass_on(faults=tuple(self.faults)):
