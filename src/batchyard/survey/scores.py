@@ -85,7 +85,7 @@ def predicted(seconds: float, measured: Score, other: Score) -> float:
             f"{measured.node} and {other.node} were scored by different builds of Python, which DB12 depends on; "
             f"run: batchyard bench cpu {measured.node},{other.node}"
         )
-    return seconds * measured.by_the_clock / other.by_the_clock
+    return seconds * (measured.by_the_clock / other.by_the_clock)
 
 
 class Step(BaseModel):
