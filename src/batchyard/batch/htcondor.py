@@ -9,7 +9,7 @@ from batchyard.batch.protocol import SILENT, Demand, Job, Submission, Worker, Wo
 from batchyard.model.errors import BatchyardError, last_lines
 from batchyard.model.schema import MIB
 from batchyard.recipes.htcondor import DOMAIN
-from batchyard.ssh.link import Link, line
+from batchyard.ssh.link import Link, Shell, line
 from batchyard.tasks import each, polls
 
 _SILENT_SECONDS = 70  # three of a worker's reports
@@ -113,7 +113,7 @@ def parse_workers(text: str, now: int, jobs: Sequence[Job], head: str) -> dict[s
 
 
 class HTCondor:
-    def __init__(self, head: Link, mark: str = "") -> None:
+    def __init__(self, head: Shell, mark: str = "") -> None:
         self._head = head
 
     def is_installed(self) -> bool:

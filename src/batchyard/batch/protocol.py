@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, Protocol
 
 from batchyard.model.view import PROOF_USER
-from batchyard.ssh.link import Link, line
+from batchyard.ssh.link import Link, Shell, line
 
 WorkerState = Literal["idle", "busy", "draining", "down"]
 
@@ -105,7 +105,7 @@ def in_lots(names: Collection[str]) -> list[list[str]]:
     return [ordered[at : at + 500] for at in range(0, len(ordered), 500)]
 
 
-def is_enabled(head: Link, unit: str) -> bool:
+def is_enabled(head: Shell, unit: str) -> bool:
     return not head.run(line("systemctl", "is-enabled", "--quiet", unit)).status
 
 

@@ -20,7 +20,7 @@ from batchyard.batch.protocol import (
 )
 from batchyard.model.errors import BatchyardError, last_lines
 from batchyard.model.view import STATE
-from batchyard.ssh.link import Link, line
+from batchyard.ssh.link import Link, Shell, line
 from batchyard.tasks import each
 
 _WAITING = ("PENDING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED", "RESV_DEL_HOLD", "SPECIAL_EXIT")
@@ -142,7 +142,7 @@ def parse_jobs(text: str, *, holds_memory: bool = False) -> list[Job]:
 
 
 class Slurm:
-    def __init__(self, head: Link, mark: str = "") -> None:
+    def __init__(self, head: Shell, mark: str = "") -> None:
         self._head, self._mark = head, mark
 
     def is_installed(self) -> bool:

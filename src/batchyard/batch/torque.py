@@ -6,7 +6,7 @@ from xml.etree import ElementTree
 
 from batchyard.batch.protocol import OURS, SILENT, Demand, Job, Submission, Worker, WorkerState, in_lots, is_enabled
 from batchyard.model.errors import BatchyardError, last_lines
-from batchyard.ssh.link import Link, line
+from batchyard.ssh.link import Link, Shell, line
 
 _RUNNING = ("R", "E", "S")
 _HOME = "/run/torque-home"
@@ -83,7 +83,7 @@ def parse_jobs(text: str) -> list[Job]:
 
 
 class Torque:
-    def __init__(self, head: Link, mark: str = "") -> None:
+    def __init__(self, head: Shell, mark: str = "") -> None:
         self._head, self._mark = head, mark
         self._listed: dict[str, str] = {}
 

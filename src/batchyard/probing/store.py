@@ -14,7 +14,7 @@ from typing import Any, Generic, Literal, TypeVar
 from pydantic import BaseModel, Field
 
 from batchyard.model.errors import BatchyardError
-from batchyard.ssh.link import Link, line
+from batchyard.ssh.link import Shell, line
 
 FORMAT = 1
 _FORMER_SECONDS = 90 * 86400  # for which a machine is remembered once another has its name
@@ -78,7 +78,7 @@ def unpacked(kind: Kind[R], data: bytes, place: str) -> list[R]:
 
 
 class Store:
-    def __init__(self, link: Link, folder: str, guard: str = ":") -> None:
+    def __init__(self, link: Shell, folder: str, guard: str = ":") -> None:
         """`guard` is shell that fails when the folder's file system is not there."""
         self._link, self._folder, self._guard = link, folder, guard
 

@@ -4,6 +4,8 @@ import io
 import logging
 import shlex
 import socket
+import time
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -76,7 +78,24 @@ class Connections:
         self._open[link] = None
 
 
-class Link:
+class Shell(ABC):
+    """Where commands run."""
+
+    name: str
+    host: str  # what the machine calls itself
+
+    @abstractmethod
+    def run(self, command: str, stdin: bytes = b"", seconds: float | None = COMMAND_SECONDS) -> Reply: ...
+
+    def script(self, text: str, doing: str, seconds: float = COMMAND_SECONDS) -> str:
+        """Run shell that must succeed, and give its output. It travels on stdin, so no process list shows it."""
+        reply = self.run("exec sh", f"set -eu\n{{\n{text}\n}} </dev/null\n".encode(), seconds)
+        if reply.status:
+            raise BatchyardError(f"{self.name} could not {doing}:\n{last_lines(reply.err.decode(errors='replace'))}")
+        return reply.text
+
+
+class Link(Shell):
     def __init__(
         self,
         name: str,
@@ -90,7 +109,7 @@ class Link:
     ) -> None:
         """`signer` gives a private key, or else a password."""
         self._user, self._port = user, port
-        self.name = self.host = name  # `host` is what the machine calls itself
+        self.name = self.host = name
         self._address = address
         self._host_key = host_key
         self._gateway = gateway
@@ -98,6 +117,8 @@ class Link:
         self._client: paramiko.SSHClient | None = None
         self._among, self._users = among, 0
         self._connecting = Semaphore()
+        self._failure: UnreachableError | None = None
+        self._failed = 0.0
         self._sessions = Semaphore(8)  # sshd refuses more than ten at once, and a closed one lingers
 
     @property
@@ -117,9 +138,17 @@ class Link:
         """The connection, made now if there is none."""
         if self._among:
             self._among.used(self)
+        asked = time.monotonic()
         with self.in_use(), self._connecting:
-            if not (self._client and (transport := self._client.get_transport()) and transport.is_active()):
+            if self._client and (transport := self._client.get_transport()) and transport.is_active():
+                return self._client
+            if self._failure and self._failed - asked >= patience:  # another's try has used up our patience too
+                raise self._failure
+            try:
                 self._client = self._connect(patience)
+            except UnreachableError as error:
+                self._failure, self._failed = error, time.monotonic()
+                raise
             return self._client
 
     def transport(self) -> paramiko.Transport:
@@ -202,13 +231,6 @@ class Link:
         if reply.status < 0 and not transport.is_active():
             raise UnreachableError(f"{self.name} dropped the connection")
         return reply
-
-    def script(self, text: str, doing: str, seconds: float = COMMAND_SECONDS) -> str:
-        """Run shell that must succeed, and give its output. It travels on stdin, so no process list shows it."""
-        reply = self.run("exec sh", f"set -eu\n{{\n{text}\n}} </dev/null\n".encode(), seconds)
-        if reply.status:
-            raise BatchyardError(f"{self.name} could not {doing}:\n{last_lines(reply.err.decode(errors='replace'))}")
-        return reply.text
 
     def _started(self, command: str) -> paramiko.Channel:
         try:

@@ -1,17 +1,16 @@
 """An ordinary user's shell on a submit host: one of our own head, or a login at a site where we have no more."""
 
 import secrets
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import replace
-from typing import IO
 from urllib.parse import urlsplit
 
 from batchyard.batch.protocol import as_user
 from batchyard.model.errors import BatchyardError, InputError, last_lines
 from batchyard.probing.store import Store
 from batchyard.progress import Progress
-from batchyard.ssh.link import COMMAND_SECONDS, Link, Reply, line
+from batchyard.ssh.link import COMMAND_SECONDS, Link, Reply, Shell, line
 from batchyard.ssh.outsider import Door, Outsider
 
 FOLDER = ".batchyard"
@@ -23,22 +22,14 @@ def require_user(link: Link, user: str) -> None:
         raise InputError(f'{link.name} has no user "{user}"')
 
 
-class Account(Link):
+class Account(Shell):
     """Its commands start in its home, with its login's PATH, whatever its own shell is and prints. Input is text."""
 
     def __init__(self, link: Link, user: str = "") -> None:
         self.name, self.host, self._link = link.name, link.host, link
         self._shell = f"exec {as_user(user)} --reset-env sh -l" if user else "exec sh -l"
 
-    def run(
-        self,
-        command: str,
-        stdin: bytes | list[bytes] | IO[bytes] = b"",
-        seconds: float | None = COMMAND_SECONDS,
-        on_output: Callable[[bytes], None] = lambda _: None,
-        sink: IO[bytes] | None = None,
-    ) -> Reply:
-        assert isinstance(stdin, bytes)
+    def run(self, command: str, stdin: bytes = b"", seconds: float | None = COMMAND_SECONDS) -> Reply:
         mark = secrets.token_hex(8).encode()
         call = f"cd && {line('exec', 'sh', '-c', command)}".encode()
         reply = self._link.run(self._shell, b"echo %b; %b <<'%b'\n%b\n%b\n" % (mark, call, mark, stdin, mark), seconds)
