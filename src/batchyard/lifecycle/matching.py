@@ -27,10 +27,14 @@ def _holds(query: Query, values: Properties) -> bool:
 
 
 class Matching:
-    """Making one runs the probes that it needs, and changes nothing."""
+    """Making one runs the probes that it needs, and changes nothing.
 
-    def __init__(self, live: LiveCluster, nodes: Collection[str]) -> None:
+    A requirement that fits no node is taken for a mistake. A few odd nodes cannot tell, so a `wider` look decides.
+    """
+
+    def __init__(self, live: LiveCluster, nodes: Collection[str], wider: "Matching | None" = None) -> None:
         self._live = live
+        self._mistakes: dict[tuple[Profile, Query], str] = wider._mistakes if wider else {}
         self._files = probe_files(live.blueprint.folder) if live.blueprint.needs_probes else {}
         self._earned: dict[str, set[str]] = {}
         self.unmet: dict[str, str] = {}  # and why
@@ -62,7 +66,7 @@ class Matching:
         for node, values in found.items() if profile.is_worker else ():
             self._earned[node] = {name for name, query in features.items() if _holds(query, values)}
         for query, role in profile.requires.items():
-            if mistake := query.mistake(found.values()):  # it would drain every worker
+            if mistake := self._mistakes.setdefault((profile, query), query.mistake(found.values())):
                 self.failures |= dict.fromkeys(found, InputError(f"the role {role} requires {query.text}; {mistake}"))
                 continue
             for node in (node for node in found if node not in self.unmet and not _holds(query, found[node])):

@@ -23,7 +23,7 @@ def rematch(live: LiveCluster) -> Outcome:
     outcome = Outcome(failures=failures, notes=first.notes)
     if differing := first.differences(live.monitor.look().fresh().workers):
         with live.changing("watch"):
-            matching = Matching(live, [node for node in _running_workers(live) if node in differing])
+            matching = Matching(live, [node for node in _running_workers(live) if node in differing], first)
             proof.keep_matched(live, matching, states := live.monitor.look().fresh().workers, outcome)
             if back := matching.to_resume(states):
                 outcome.add(carry_out(live, decide(live, back)))
