@@ -92,6 +92,8 @@ def test_a_cluster_on_a_remote_hypervisor(yard, hypervisor, tmp_path):
     assert yard.on(
         "node-1", "systemctl is-active systemd-udevd; grep -c 'mitigations\\|mask' /proc/cmdline || :"
     ).split() == ["active", "0"]
+    (host,) = yard.json("bench", "cpu", "--host")["hosts"]
+    assert host["host"] == "hypervisor" and host["per_core"] > host["guests"] > 0
 
     yard.environment["BATCHYARD_HOME"] = str(tmp_path / "a colleague's")
     yard.environment["BATCHYARD_CACHE"] = str(tmp_path / "empty cache")

@@ -121,6 +121,18 @@ def test_a_worker_that_fails_a_requirement_is_drained_until_it_meets_it(site):
     assert yard.changes("up") == set()
 
 
+def test_a_lone_worker_whose_answer_is_of_another_kind_is_drained(slurm):
+    yard = slurm.yard
+    yard.write("probes/odd.sh", """#!/bin/sh\n[ -e /odd ] && echo '{"size": []}' || echo '{"size": 2}'""")
+    yard.write("roles/extras.yaml", "recipes: [extras]\nrequires: [odd.size > 1]")
+    yard.batchyard("up")
+    slurm.on("worker-2", "touch /odd")
+    yard.batchyard("watch", "--once", status=1)
+    assert [node for node, state in slurm.states().items() if state == "draining"] == ["worker-2"]
+    slurm.on("worker-2", "rm /odd")
+    yard.batchyard("up")
+
+
 def test_a_new_worker_that_fails_a_requirement_never_gets_a_waiting_job(site):
     site.settles()
     site.yard.write("probes/late.sh", '#!/bin/sh\n[ "$(hostname)" != worker-4 ] || { sleep 12; exit 1; }\necho {}')
@@ -167,7 +179,11 @@ def alices_login(site):
         serving, other = Task(tunnel.serve), site.yard.beside("elsewhere")
         known = other.write("../known_hosts", f"[127.0.0.1]:{tunnel.port} {host_key}\n").resolve()
         rows = [
-            "Host far",
+            "Host proxied",
+            f"ProxyCommand bash -c 'exec 3<>/dev/tcp/%h/{tunnel.port}; cat <&3 & cat >&3; kill $!'",
+            "Port 1",
+            f"HostKeyAlias [127.0.0.1]:{tunnel.port}",
+            "Host far proxied",
             "HostName 127.0.0.1",
             f"Port {tunnel.port}",
             f'IdentityFile "{key}"',
@@ -184,6 +200,7 @@ def test_a_site_with_only_a_login_is_probed_and_reported(site):
         assert "run: batchyard probe --login" in other.batchyard("report", "--login", "alice@far", status=1).stderr
         assert other.json("probe", "--login", "alice@far")["nodes"].keys() == {"worker-1", "worker-2", "worker-3"}
         assert "Nothing has changed" in other.batchyard("probe", "worker-2", "--login", "alice@far", "--diff").stdout
+        assert other.json("report", "--login", "alice@proxied")["nodes"]
         both = other.json("report", site.yard.folder / site.yard.inventory, "--login", "alice@far")
     assert {each["site"]: each["nodes"] for each in both["health"]["sites"]} == {"containers": 4, "far": 3}
 

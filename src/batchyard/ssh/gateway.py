@@ -42,6 +42,27 @@ class GatewayError(BatchyardError):
     pass
 
 
+class Proxied(Gateway):
+    """Through OpenSSH's ProxyCommand, with its tokens filled in. It ends when its stream does."""
+
+    def __init__(self, command: str, *, passes_socket: bool) -> None:
+        self._command, self._passes_socket = command, passes_socket
+
+    def connect(self, address: str, port: int, timeout: float) -> socket.socket:
+        ours, theirs = socket.socketpair()
+        with theirs:
+            os.set_blocking(end := theirs.fileno(), True)
+            shell = os.environ.get("SHELL") or "/bin/sh"
+            Task(subprocess.Popen([shell, "-c", f"exec {self._command}"], stdin=end, stdout=end).wait)
+        if not self._passes_socket:
+            return ours
+        with ours:
+            ours.settimeout(timeout + 5)
+            if not (numbers := socket.recv_fds(ours, 1, 1)[1]):
+                raise ConnectionError("the ProxyCommand passed no connection")
+        return socket.socket(fileno=numbers[0])
+
+
 def _packet(*fields: int | str) -> bytes:
     body = b"".join(
         struct.pack("!I", field) if isinstance(field, int) else struct.pack("!I", len(field)) + field.encode()

@@ -2,10 +2,12 @@
 
 import getpass
 import os
+import re
+import shlex
 import socket
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -17,7 +19,7 @@ from paramiko.hostkeys import HostKeyEntry
 
 from batchyard.model.errors import BatchyardError, InputError
 from batchyard.progress import Progress
-from batchyard.ssh.gateway import Direct, Gateway, bastion_for
+from batchyard.ssh.gateway import Direct, Gateway, Proxied, bastion_for
 from batchyard.ssh.keys import KeyPair, is_lasting, public_line
 from batchyard.ssh.link import Link, OtherHostKeyError, RefusedError, UnreachableError, line
 from batchyard.tasks import Semaphore
@@ -35,6 +37,17 @@ class Door:
     host_key: str | None = None
 
 
+def _way(values: Mapping[str, str], host: str) -> Gateway:
+    if jump := values.get("proxyjump"):
+        return bastion_for(jump)
+    if not (command := values.get("proxycommand")):
+        return Direct()
+    tokens = {"%": "%", "n": host, "h": values["hostname"], "p": values["port"], "r": values["user"]}
+    tokens["k"] = values.get("hostkeyalias", host)
+    command = re.sub("%([%nhprk])", lambda found: shlex.quote(tokens[found[1]]), command)
+    return Proxied(command, passes_socket=values.get("proxyusefdpass") == "yes")
+
+
 class _Settings:
     """What the user's OpenSSH would do for a host."""
 
@@ -48,7 +61,7 @@ class _Settings:
         rows = [row.partition(" ")[::2] for row in done.stdout.splitlines()]
         values = dict(rows)
         self.user, self.address, self.port = values["user"], values["hostname"], int(values["port"])
-        self.jump = values.get("proxyjump")
+        self.way = _way(values, door.host)
         self.identities = [Path(value).expanduser() for key, value in rows if key == "identityfile"]
         self.alias = values.get("hostkeyalias") or (
             self.address if self.port == 22 else f"[{self.address}]:{self.port}"
@@ -118,8 +131,7 @@ class Outsider:
         return self._settings_of(door).user
 
     def _way(self, door: Door) -> Gateway:
-        jump = self._settings_of(door).jump
-        return self._gateway or (bastion_for(jump) if jump else Direct())
+        return self._gateway or self._settings_of(door).way
 
     def _password(self, why: str) -> str:
         with self._terminal:
