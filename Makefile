@@ -74,6 +74,7 @@ bench: install
 	$(BIN)/python bench/versus.py
 	$(BIN)/python bench/run.py
 	$(BIN)/python bench/scale.py
+	$(BIN)/python bench/wide.py
 	$(BIN)/python bench/queries.py
 	$(BIN)/python bench/survey.py
 	$(BIN)/python bench/reads.py

@@ -111,7 +111,12 @@ def prediction(rounds, folder):
                     node = f"worker-{number}"
                     groups += [_throttle(live, node, share)] if share < 1 else []
                     command = [BIN / "batchyard", "-i", inventory, "bench", "cpu", node, "--json"]
+                    command += ["--host"] * (share == 1)
                     said = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
+                    for host in said["hosts"]:
+                        print(
+                            f"{site}: a guest scores {host['guests']:.2f}, its host {host['per_core']:.1f}", flush=True
+                        )
                     seconds = {name: _job_seconds(live, node, name) for name in JOBS}
                     found[f"{site} at {share:.0%}"] = said["groups"][0]["by_the_clock"], seconds
         finally:
