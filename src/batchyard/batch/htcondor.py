@@ -172,6 +172,10 @@ class HTCondor:
     def hold(self, jobs: Collection[str]) -> None:
         self._for_jobs(jobs, "hold jobs", "condor_hold")
 
+    def pause(self, jobs: Collection[str], *, paused: bool = True) -> None:
+        verb = "suspend" if paused else "continue"
+        self._for_jobs(jobs, f"{verb} jobs", f"condor_{verb}")
+
     def _set_draining(self, nodes: Collection[str], wanted: bool, *options: str) -> None:
         """Only a worker itself can drain. One that cannot be told is forgotten, until it reports again."""
         if not nodes:

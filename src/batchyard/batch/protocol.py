@@ -131,6 +131,9 @@ class Batch(Protocol):
     def hold(self, jobs: Collection[str]) -> None:
         """Keep queued jobs from starting."""
 
+    def pause(self, jobs: Collection[str], *, paused: bool = True) -> None:
+        """Stop running jobs and their clocks, or let them go on. One that has ended, or is so already, is no error."""
+
     def drain(self, nodes: Collection[str], reason: str) -> None:
         """Start no more jobs there. Running ones go on."""
 

@@ -17,7 +17,7 @@ class Renamed:
         self._node = cache(lambda host: names.node(host) or f"{_FOREIGN}{host}")
         self._demand = cache(self._with_nodes)
         self.is_installed, self.bars_another_system = batch.is_installed, batch.bars_another_system
-        self.cancel, self.admit, self.rejoin = batch.cancel, batch.admit, batch.rejoin
+        self.cancel, self.pause, self.admit, self.rejoin = batch.cancel, batch.pause, batch.admit, batch.rejoin
         self.runs_jobs, self.worker_log, self.set_features = batch.runs_jobs, batch.worker_log, batch.set_features
 
     def _host(self, node: str) -> str:

@@ -199,6 +199,11 @@ class Slurm:
     def hold(self, jobs: Collection[str]) -> None:
         self._for_all("scontrol hold {}", jobs, "hold jobs")
 
+    def pause(self, jobs: Collection[str], *, paused: bool = True) -> None:
+        verb = "suspend" if paused else "resume"
+        if calls := [line("scontrol", verb, job) + " || scontrol ping | grep -qw UP" for job in jobs]:
+            self._head.script("\n".join(calls), f"{verb} jobs")
+
     def drain(self, nodes: Collection[str], reason: str) -> None:
         self._for_all("scontrol update NodeName={} State=DRAIN", nodes, "drain workers", f"Reason={reason}")
 

@@ -141,6 +141,10 @@ class Torque:
     def hold(self, jobs: Collection[str]) -> None:
         self._for_all(jobs, "hold jobs", "qhold", "-h", "o")
 
+    def pause(self, jobs: Collection[str], *, paused: bool = True) -> None:
+        verb = "suspend" if paused else "resume"
+        self._for_all(jobs, f"{verb} jobs", "qsig", "-s", verb, or_else=" || qstat -B >/dev/null")
+
     def drain(self, nodes: Collection[str], reason: str) -> None:
         self._for_all(self._names(nodes), "drain workers", "pbsnodes", "-o", "-N", reason)
 

@@ -77,17 +77,30 @@ def carry_out(
     upgrading: bool = False,
     diffs: bool = False,
     at_once: int = AT_ONCE,
+    teams: Collection[Collection[str]] = (),
 ) -> Outcome:
-    """The work of `up`, for a caller that holds the lock."""
+    """The work of `up`, for a caller that holds the lock. The nodes of a team take jobs together, or not at all."""
     if decision.only is None and decision.create and live.state(live.head) == "running":
         _refuse_moved_uids(live)
     with _leaving_nothing_in_vain(live):
         run = _start(live, decision, upgrading=upgrading, diffs=diffs)
-        for nodes in run.waves(at_once):
+        for nodes in _in_teams(run.waves(at_once), teams, run.outcome):
             _prove(live, run, nodes)
     run.remove_surplus()
     refresh_known_hosts(live)
     return run.outcome
+
+
+def _in_teams(waves: Iterator[list[str]], teams: Collection[Collection[str]], outcome: Outcome) -> Iterator[list[str]]:
+    team_of, ended, held = {node: team for team in teams for node in team}, set[str](), list[str]()
+    for wave in waves:
+        ended.update(wave)
+        whole = [node for node in (*held, *wave) if ended.issuperset(team_of.get(node, ()))]
+        held = [node for node in (*held, *wave) if not ended.issuperset(team_of.get(node, ()))]
+        for node in whole:
+            if failed := [other for other in team_of.get(node, ()) if other in outcome.failures]:
+                outcome.failures.setdefault(node, outcome.failures[failed[0]])
+        yield whole
 
 
 def _prove(live: LiveCluster, run: Run, nodes: list[str]) -> None:

@@ -86,11 +86,11 @@ def decide(
         except InputError as error:
             lacking.append(str(error))
     notes = _pending(live, [node for node in nodes if node not in create]) + live.renderer.misspelt_overrides()
-    kept = set(standby.standing_by(live))
+    kept = live.blueprint.leased.union(standby.standing_by(live))
     surplus = [node for node in live.surplus if (only is None and node not in kept) or node in remove]
     unknown = [node for node in live.observation.unknown if node in chosen or node in surplus]
     removable = [node for node in surplus if live.state(node) != "unknown"]
-    notes += [*live.observation.problems, *crowded(live)]
+    notes += [*live.observation.problems, *crowded(live), *_trespassing(live)]
     return Decision(
         only, nodes, servers, create, start, grow, removable, notes, unknown, lacking, standby.outdated(live)
     )
@@ -110,6 +110,16 @@ def crowded(live: LiveCluster) -> list[str]:
     ]
 
 
+def _trespassing(live: LiveCluster) -> list[str]:
+    """Machines that were made before their hosts got policies."""
+    return [
+        f"{node} is not leased, so it would not make way for the owner of {machine.host}. "
+        f"Move it with: batchyard migrate {node} HOST"
+        for node, machine in live.observation.machines.items()
+        if machine.host in getattr(live.sites.of(node).site, "lent", ()) and node not in live.blueprint.leased
+    ]
+
+
 def has_members(live: LiveCluster, node: str) -> bool:
     """Whether the node keeps a list of other nodes."""
     return any(resource.phase == "join" for resource in live.wanted(node).resources.values())
@@ -118,7 +128,8 @@ def has_members(live: LiveCluster, node: str) -> bool:
 def shape_of(live: LiveCluster, node: str) -> Shape:
     member = live.topology.nodes[node]
     pool = member.profile.pool
-    return Shape(node, member.address, pool.cpus, pool.memory, pool.disk, member.profile.volumes, pool.group, pool.gpus)
+    size = pool.cpus, pool.memory, pool.disk
+    return Shape(node, member.address, *size, member.profile.volumes, pool.group, pool.gpus, live.lent_host(node))
 
 
 def _in_order(live: LiveCluster) -> list[str]:

@@ -105,7 +105,7 @@ def _stop_admission(live: LiveCluster, now: bool) -> bool:
 
 def _refuse_for_jobs(live: LiveCluster) -> None:
     for _ in polls(2, 0.5):  # a job that has just ended is listed for a moment longer
-        jobs = jobs_on(live.running, live.scheduler().jobs())
+        jobs = jobs_on(live.blueprint.leased.union(live.running), live.scheduler().jobs())  # also the suspended ones
         busy = {node for job in jobs for node in job.nodes}
         if not (busy := busy or {node for node, found in ask(live, live.running).items() if found == "working"}):
             return

@@ -81,7 +81,7 @@ class _Life:
                 self._fail(at, event.get("last_seen"))
                 if event.get("machine") != "running":
                     self._power_off(event.get("last_seen") or at)
-            case "destroyed" | "suspended":
+            case "destroyed" | "suspended" | "stopped":
                 self._power_off(at)
                 self._leave_service(at)
                 if not event.get("to_replace"):

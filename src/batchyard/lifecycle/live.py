@@ -1,7 +1,7 @@
 """A declared cluster beside what its site really holds."""
 
 import uuid
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -68,6 +68,7 @@ class LiveCluster:
         self._topology: Topology | None = None
         self._rendered: Topology | None = None
         self._as_gone: Collection[str] = ()
+        self._placed: Mapping[str, str] = {}
 
     def __enter__(self) -> Self:
         return self
@@ -103,7 +104,23 @@ class LiveCluster:
         known = {*self.observation.machines, *self.observation.unknown}
         if record := self.observation.record:
             known = known.union(record.members).difference(record.leaving)
-        return layout.members(self.blueprint.cluster.pools, known)
+        if leased := self.blueprint.leased:  # only its lease makes or starts such a node
+            known = {node for node in known if node not in leased or self.state(node) in ("running", "unknown")}
+        return layout.members(self.blueprint.cluster.pools, known.union(self._placed))
+
+    @contextmanager
+    def placing(self, hosts: Mapping[str, str]) -> Iterator[None]:
+        """These leased nodes are members meanwhile, and their machines are made on these hosts."""
+        self._placed, self._topology = hosts, None
+        try:
+            yield
+        finally:
+            self._placed, self._topology = {}, None
+
+    def lent_host(self, node: str) -> str:
+        """Empty for a node that is not leased."""
+        machine = self.observation.machines.get(node)
+        return self._placed.get(node) or (machine.host if machine and node in self.blueprint.leased else "")
 
     @property
     def running(self) -> list[str]:
@@ -263,6 +280,8 @@ class LiveCluster:
         if (state := self.state(node)) == "unknown":
             raise self.unknown_error(node)
         if state != "running":
+            if node in self.blueprint.leased:
+                raise BatchyardError(f"{node} is {state}, and only a lease starts it; see: batchyard lease list")
             how = "up" if node in self.members else "scale"
             raise BatchyardError(f"{node} is {state}; bring it up with: batchyard {how}")
         tags = self.observation.machines[node].tags

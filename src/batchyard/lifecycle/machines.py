@@ -1,5 +1,6 @@
 """Makes, starts, grows and removes the machines that a decision names."""
 
+import time
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -75,13 +76,23 @@ def power_on(
 
 
 def suspend(live: LiveCluster, node: str) -> None:
-    """Save an idle machine to disk or, where that cannot work, shut it down. Lustre evicts a client that sleeps."""
+    """Save an idle machine to disk or, where that cannot work, shut it down."""
     profile = live.blueprint.slots[node]
     live.lock.check()
     live.journal.note("suspended", node)
-    if profile.pool.gpus or "lustre.client" in profile.recipes or not live.sites.of(node).save(node):
+    if profile.cannot_sleep or not live.sites.of(node).save(node):
         _shut_down(live, node, gently=True)
     live.progress.step(node, "standing by", last=True)
+
+
+def heads_lead(live: LiveCluster) -> float:
+    """The seconds by which its clock is ahead of ours."""
+    return float(live.link(live.head).script("date +%s.%N", "tell the time")) - time.time()
+
+
+def set_clock(live: LiveCluster, node: str, lead: float) -> None:
+    """It stood still while the machine was saved, and chrony would take a minute to notice."""
+    live.link(node).script(f"date -s @{time.time() + lead:.3f}", "set its clock")
 
 
 def _shut_down(live: LiveCluster, node: str, *, gently: bool = False) -> None:

@@ -29,9 +29,10 @@ def _owner_of(live: LiveCluster, host: str) -> Provider[Any]:
 def _move(live: LiveCluster, provider: Migrating[Any], nodes: Collection[str], goal: str | None) -> Outcome:
     """One at a time, since they share the wire. None moves unless there is room for all."""
     if stopped := [node for node in nodes if live.state(node) != "running"]:
-        raise BatchyardError(f"only running machines move, and not {listed(stopped)}; first run: batchyard up")
+        advice = "first run: batchyard up" if live.blueprint.leased.isdisjoint(stopped) else "see: batchyard lease list"
+        raise BatchyardError(f"only running machines move, and not {listed(stopped)}; {advice}")
     outcome = Outcome()
-    for node, host in provider.plan_moves(nodes, goal).items():
+    for node, host in provider.plan_moves(nodes, goal, live.blueprint.leased).items():
         source = live.observation.machines[node].host
         with outcome.catching(node):
             live.lock.renew()
@@ -62,7 +63,7 @@ def evacuate(live: LiveCluster, host: str) -> Outcome:
     with live.changing(f"evacuate {host}"):
         provider = _migrating(_owner_of(live, host))
         spare = set(standing_by(live)).intersection(provider.nodes_on(host)).difference(live.running)
-        provider.plan_moves(nodes := in_natural_order(set(provider.nodes_on(host)) - spare), None)
+        provider.plan_moves(nodes := in_natural_order(set(provider.nodes_on(host)) - spare), None, live.blueprint.leased)
         live.sites.open()
         provider.set_closed(host, closed=True)
         outcome = _move(live, provider, nodes, None)

@@ -60,6 +60,8 @@ def require_members(live: LiveCluster, nodes: Iterable[str]) -> list[str]:
         if any(pool.name == node for pool in live.blueprint.cluster.pools):
             raise InputError(f"{node} is a pool. Name its nodes, which this lists: batchyard search {node}")
         live.require_known(node)
+        if node not in members and node in live.blueprint.leased:
+            raise InputError(f"{node} is no member now, and only a lease starts it; see: batchyard lease list")
         if node not in members and node in standing_by(live):
             raise InputError(f"{node} stands by, so it is no member now; start it with: batchyard scale")
         if node not in members:
@@ -105,6 +107,8 @@ class Replacement:
 
     def _swap(self, nodes: list[str]) -> None:
         live, label = self._live, time.strftime("%Y%m%dT%H%M%SZ", time.gmtime())
+        # One that has made way for its host's owner meanwhile
+        nodes = [node for node in nodes if node not in live.blueprint.leased or live.state(node) == "running"]
         if not self._upgrading:
             self._save_consoles(nodes, label)
         self._end_holds(nodes)
@@ -112,10 +116,11 @@ class Replacement:
             if live.state(node) != "absent":
                 self.outcome.changes[node].append(Change(MACHINE, "destroy", f"to {self._purpose}"))
         # Before their jobs are queued again, so that none runs twice at once.
-        kept = machines.remove(live, nodes, to_replace=True, keep_as=label if self._keep_disk else "")
-        for node, place in kept.items():
-            self.outcome.notes.append(f"The old disk of {node} is {f'kept as {place}' if place else 'gone already'}.")
-        self.outcome.add(carry_out(live, decide(live, nodes), upgrading=self._upgrading))
+        with live.placing({node: host for node in nodes if (host := live.lent_host(node))}):
+            kept = machines.remove(live, nodes, to_replace=True, keep_as=label if self._keep_disk else "")
+            for node, place in kept.items():
+                self.outcome.notes.append(f"The old disk of {node} is {f'kept as {place}' if place else 'gone already'}.")
+            self.outcome.add(carry_out(live, decide(live, nodes), upgrading=self._upgrading))
 
     def _save_consoles(self, nodes: Collection[str], label: str) -> None:
         folder = folders.private(self._live.own_file("consoles"))

@@ -126,28 +126,21 @@ class Run:
     def _boot(self, node: str) -> None:
         live, profile = self._live, self._live.blueprint.slots[node]
         slept = node in self._decision.start and profile.pool.standby and not profile.site.has_containers
-        ahead = self._once("clock", self._heads_lead) if slept and live.head not in self._powering else None
+        ahead = self._once("clock", partial(machines.heads_lead, live)) if slept and live.head not in self._powering else None
         if node in self._powering:
             self._powering[node].result()
         self.outcome.changes[node] += self._decision.machine_changes(node)
-        machines = live.observation.machines
-        if node not in self._powering and is_lasting(machines[node].tags.host_key):
+        tags = live.observation.machines[node].tags
+        if node not in self._powering and is_lasting(tags.host_key):
             try:
                 live.link(node).client(patience=3)
                 return
             except UnreachableError:
                 live.progress.step(node, "waiting for an SSH answer")
         own_system, is_new = bool(profile.vendor_image), node in self._decision.create
-        tags = await_boot(
-            live.link(node), live.sites.of(node), machines[node].tags, own_system=own_system, is_new=is_new
-        )
-        live.note_tags(tags)
-        if ahead is not None:  # its clock stood still, and chrony would take a minute to notice
-            live.link(node).script(f"date -s @{time.time() + ahead:.3f}", "set its clock")
-
-    def _heads_lead(self) -> float:
-        """The seconds by which its clock is ahead of ours."""
-        return float(self._live.link(self._live.head).script("date +%s.%N", "tell the time")) - time.time()
+        live.note_tags(await_boot(live.link(node), live.sites.of(node), tags, own_system=own_system, is_new=is_new))
+        if ahead is not None:
+            machines.set_clock(live, node, ahead)
 
     def _announce(self, node: str, changes: Sequence[Change], seen: Seen) -> None:
         live, packages = self._live, [change.name for change in changes if change.kind in ("package", "build")]

@@ -62,6 +62,8 @@ def scale(
 ) -> Outcome:
     """Busy nodes that are to go are drained, for at most `timeout` seconds."""
     pool = pool_named(live, name)
+    if pool.leased:
+        raise InputError(f"pool {name} is leased, so it gets its nodes with: batchyard lease request {name} {size}")
     if not pool.count[0] <= size <= pool.count[1]:
         bounds = f"from {pool.count[0]} to {pool.count[1]}" if pool.is_elastic else f"a fixed count of {pool.count[0]}"
         raise InputError(

@@ -63,6 +63,8 @@ def status(live: LiveCluster) -> tuple[list[NodeStatus], list[str]]:
                 batch, reason = ("unknown", reason) if workers is None else (worker.state, reason or worker.reason)
         if node in spare:
             reason = standby.REASON + f", but drained: {worker.reason}" * worker.held_back
+        if node in surplus and node in live.blueprint.leased:
+            reason = "its lease is ending" if state == "running" else "it has made way; see: batchyard lease list"
         if node in live.observation.unknown:
             reason = live.observation.unknown[node]
         record = live.observation.record

@@ -34,6 +34,13 @@ class Profile:
         return any(recipe.batch_worker for recipe in self.recipes.values())
 
     @property
+    def cannot_sleep(self) -> str:
+        """Why its machines are never saved to disk."""
+        if "lustre.client" in self.recipes:
+            return "it mounts Lustre, which evicts a client that sleeps"
+        return "it has its host's GPU" if self.pool.gpus else ""
+
+    @property
     def features(self) -> frozenset[str]:
         """Those that its workers have by declaration."""
         own = [self.settings[recipe.section] for recipe in self.recipes.values() if recipe.batch_worker]
@@ -69,6 +76,11 @@ class Blueprint:
     def needs_probes(self) -> bool:
         """Whether what a worker may run depends on them."""
         return bool(self.features or any(profile.requires for profile in self.profiles))
+
+    @cached_property
+    def leased(self) -> frozenset[str]:
+        """The slots that only a lease fills."""
+        return frozenset(node for node, profile in self.slots.items() if profile.pool.leased)
 
     @cached_property
     def profiles(self) -> tuple[Profile, ...]:

@@ -66,6 +66,7 @@ class Pool(Declaration):
     roles: tuple[str, ...] = ()
     count: Annotated[tuple[int, int], BeforeValidator(_bounds)] = (1, 1)
     standby: int = Field(default=0, ge=0)
+    leased: bool = False
     cpus: int = Field(default=1, ge=1, le=1024)
     gpus: int = Field(default=0, ge=0, le=16)
     memory: Size = Field(default="1G")  # type: ignore[assignment]
@@ -77,9 +78,11 @@ class Pool(Declaration):
     attributes: dict[str, Any] = Field(default_factory=dict)
 
     @model_validator(mode="after")
-    def _has_room_to_stand_by(self) -> Self:
+    def _can_come_and_go(self) -> Self:
         if self.standby > self.count[1] - self.count[0]:
             raise ValueError(f"standby={self.standby} needs count=(least, most) with as many slots between the two")
+        if self.leased and (self.count[0] or self.standby or self.volumes):
+            raise ValueError("leased nodes may be stopped at any time, so they need count=(0, most), and no volumes or standby")
         return self
 
     @property

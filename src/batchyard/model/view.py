@@ -74,7 +74,7 @@ class Topology:
     @cached_property
     def starts_drained(self) -> bool:
         """Whether a new worker must not get a job before it has been looked at."""
-        return bool(self.head.profile.joins or any(profile.requires for profile in self.profiles))
+        return bool(self.head.profile.joins or any(each.requires or each.pool.leased for each in self.profiles))
 
     @cached_property
     def _found(self) -> dict[tuple[str | None, str | None], list[Node]]:

@@ -107,6 +107,13 @@ def _check_site(site: Site, home: Site, cluster: Cluster, profiles: list[Profile
             raise InputError(
                 f'{profile.pool.source.at()}: "standby" is for workers with no volumes, and not for existing machines'
             )
+    lent = getattr(site, "lent", ())
+    for profile in profiles:
+        pool = profile.pool
+        if pool.leased and not (lent and profile.is_worker):
+            raise InputError(
+                f'{pool.source.at()}: "leased" is for workers, on hypervisors that have "policies" in their site file'
+            )
     if site is home:
         return
     if site.embedded != home.embedded:

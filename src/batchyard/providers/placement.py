@@ -18,8 +18,9 @@ class Room:
     memory: float
     disk: list[float]  # one number, in a list that hosts with the same storage share
     groups: set[str] = field(default_factory=set)
-    closed: bool = False  # it takes only the nodes that name it
     gpus: list[str] = field(default_factory=list)  # the PCI addresses of those that no domain has
+    closed: bool = False  # it takes only the nodes that name it
+    lent: bool = False  # and so does this one
 
     def lack(self, shape: Shape) -> str:
         """Why the machine does not fit. Empty if it does."""
@@ -59,13 +60,14 @@ def place(
     """
     chosen, sign = {}, -1 if policy == "spread" else 1
     for shape in sorted(shapes, key=lambda s: (s.node not in allowed, -s.gpus, not s.group, -s.memory, -s.cpus)):
-        choices = [
-            room for room in rooms if (room.host in allowed[shape.node] if shape.node in allowed else not room.closed)
-        ]
+        named = allowed.get(shape.node)
+        choices = [room for room in rooms if (not (room.closed or room.lent) if named is None else room.host in named)]
         if not (fitting := [room for room in choices if not room.lack(shape)]):
             size = f"{shape.cpus} core{'s' * (shape.cpus > 1)}, {shown_size(shape.memory)} of memory"
             causes = [f"{room.host} {room.lack(shape)}" for room in choices]
             causes += [f"{room.host} is evacuated" for room in rooms if room.closed and room not in choices]
+            if not choices and (lent := [room.host for room in rooms if room.lent and named is None]):
+                causes.append(f'only leased nodes go on {listed(lent, 4)}, as they have "policies"')
             lacks = listed(causes, 4) or "no other hypervisor answers"
             raise NoRoomError(
                 f"there is no room for {shape.node} ({size}, {shown_size(disk_of(shape))} of disk): {lacks}"

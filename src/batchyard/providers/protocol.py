@@ -79,6 +79,7 @@ class Shape:
     volumes: Mapping[str, int] = field(default_factory=dict)
     group: str = ""  # its nodes share no hypervisor
     gpus: int = 0
+    host: str = ""  # the lent one that its lease has got
 
 
 @dataclass(frozen=True)
@@ -250,8 +251,8 @@ class Migrating(Provider[S]):
     def nodes_on(self, host: str) -> list[str]: ...
 
     @abstractmethod
-    def plan_moves(self, nodes: Collection[str], goal: str | None) -> dict[str, str]:
-        """Another host for each of the nodes, or a refusal."""
+    def plan_moves(self, nodes: Collection[str], goal: str | None, leased: Collection[str] = ()) -> dict[str, str]:
+        """Another host for each of the nodes, or a refusal. Leased ones stay among the lent hosts."""
 
     @abstractmethod
     def migrate(self, node: str, goal: str) -> None:

@@ -24,7 +24,7 @@ _MEMORY = f"{STATE}/batchyard/watch"
 def _pool(profile: Profile, server: Any, sites: list[str]) -> PoolFacts:
     pool = profile.pool
     queues = server.queues_of(pool.name) if hasattr(server, "queues_of") else None
-    grows = pool.is_elastic and profile.is_worker and not profile.volumes
+    grows = pool.is_elastic and profile.is_worker and not (profile.volumes or pool.leased)
     settings, rank = profile.settings["watch"], sites.index(profile.site.name)
     return PoolFacts(
         pool.name, *pool.count, pool.cpus, pool.memory, profile.features, settings, grows, rank, pool.gpus, queues
@@ -66,7 +66,8 @@ def look(live: LiveCluster) -> World:
             memory=size.memory,
         )
 
-    nodes = [facts(node) for node in (*members, *surplus) if pool_of(node) in profiles]
+    going = [node for node in surplus if node not in live.blueprint.leased]
+    nodes = [facts(node) for node in (*members, *going) if pool_of(node) in profiles]
     suspects = [node.name for node in nodes if node.looks_wrong and not (node.held_back or node.standby or now.stale)]
     vitals = confirm_deaths(live, ask(live, suspects), now.workers)
     return World(

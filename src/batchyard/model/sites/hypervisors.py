@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping
+from functools import cached_property
 from ipaddress import IPv4Address, IPv4Network
 from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
@@ -9,7 +10,8 @@ from urllib.parse import urlsplit
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from batchyard.model import layout
-from batchyard.model.schema import Schema, Size, matching
+from batchyard.model.schema import Schema, Size, Source, matching
+from batchyard.model.sites.policies import MOST_POLICIES, Policy, Terms, check_policies
 from batchyard.model.site import RemoteSite, VendorImage
 from batchyard.model.wiring import Interface, WiredSite
 
@@ -70,6 +72,22 @@ class HypervisorSite(WiredSite):
     overcommit: Overcommit = Overcommit()
     reserved_memory: Size = Field(default="1G")  # type: ignore[assignment]
     shared_storage: bool = False
+    policies: tuple[Policy, ...] = Field(default=(), max_length=MOST_POLICIES)
+    leases: Terms = Terms()
+
+    @property
+    def host_names(self) -> list[str]:
+        raise NotImplementedError
+
+    @cached_property
+    def lent(self) -> Mapping[str, list[Policy]]:
+        """The hosts that have policies. Only leased nodes go there."""
+        found = {host: [policy for policy in self.policies if policy.covers(host)] for host in self.host_names}
+        return {host: policies for host, policies in found.items() if policies}
+
+    def declared_as(self, name: str, source: Source) -> Self:
+        check_policies(self.policies, self.host_names, source.at)
+        return super().declared_as(name, source)
 
     def gpus_of(self, host: str) -> tuple[str, ...]:
         return ()
@@ -89,7 +107,13 @@ class LabSite(HypervisorSite):
             raise ValueError('the lab\'s own end has no VLAN; give "vlan" to one of the "interfaces"')
         if self.hypervisors > 1 and (self.mtu or any(each.bridge or each.mtu for each in self.interfaces.values())):
             raise ValueError('a lab of several hypervisors has one wire, with no "mtu" and no further "bridge"')
+        if self.policies and self.hypervisors == 1:
+            raise ValueError('"policies" are for a lab of several "hypervisors"')
         return self
+
+    @property
+    def host_names(self) -> list[str]:
+        return [f"hv{number}" for number in range(1, self.hypervisors + 1)]
 
 
 class ContainerSite(WiredSite):
@@ -156,7 +180,14 @@ class LibvirtSite(HypervisorSite, RemoteSite):
         router = self.router or (layout.router(self.subnet) if self.is_managed else None)
         if router and self.addresses and self.addresses.first <= router <= self.addresses.last:
             raise ValueError(f"the addresses {self.addresses} include the router's, {router}")
+        for host in self.hosts:
+            if urlsplit(host.uri).hostname and not host.ssh and host.name in self.lent:
+                raise ValueError(f"libvirt does not tell all of a host's load, so for its policy {host.name} needs qemu+ssh")
         return self
+
+    @property
+    def host_names(self) -> list[str]:
+        return [host.name for host in self.hosts]
 
     @property
     def hosts(self) -> tuple[Host, ...]:

@@ -17,6 +17,7 @@ from batchyard.model.sites.hypervisors import LabSite
 from batchyard.progress import Progress
 from batchyard.providers import needs
 from batchyard.providers.lab.client import LAB_MASKS, Lab, free_lab_subnet
+from batchyard.providers.lab.gauge import LabGauge
 from batchyard.providers.lab.locks import LockFile
 from batchyard.providers.libvirt import xml
 from batchyard.providers.libvirt.connection import Connection
@@ -184,6 +185,9 @@ class LabMachines(Fleet[LabSite]):
         for card in self.site.cards(str(self.site.span(record.subnet).first), record.subnet)[1:]:
             self._lab.run("wire", card.bridge, card.mtu or 1500)
         super()._bring_up_network(record)
+
+    def gauge(self, host: str) -> LabGauge:
+        return LabGauge(host, f"batchyard-{self._lab.sockets.name}/hypervisors/{host}", self.hosts.all[host].capacity())
 
     def tidy(self) -> None:
         self.open(self.means.progress)

@@ -43,6 +43,10 @@ class Connection:
                 self._open = self._open or self._connect()
         return self._open
 
+    def another(self) -> "Connection":
+        """For a long call. libvirtd takes five at once from a client, and those would keep out the one to end them."""
+        return Connection(self._uri, self.host, self._seconds)
+
     def _connect(self) -> Any:
         _run_event_loop()
         failure = f"cannot reach libvirt at {self._uri}"

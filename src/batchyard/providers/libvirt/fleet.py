@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from batchyard.model.errors import BatchyardError, InputError, unknown
 from batchyard.model.layout import pool_of
+from batchyard.providers.libvirt.load import Gauge, ShellGauge
 from batchyard.providers.libvirt.migration import Migration
 from batchyard.providers.libvirt.provider import H, Hypervisors
 from batchyard.providers.placement import place
@@ -36,7 +37,7 @@ class Fleet(Hypervisors[H], Migrating[H]):
         moving = {node: host for node, host in placement.moving.items() if node not in found.settled}
         self._store(moving=moving, fenced=tuple(host for host in placement.fenced if host not in back))
 
-    def _shape(self, tags: Tags) -> Shape:
+    def shape(self, tags: Tags) -> Shape:
         """As far as a move takes room."""
         volumes = {name: self._record.sizes.get(f"{tags.node}.{name}", 0) for name in tags.volumes}
         shape = Shape(tags.node, tags.address, tags.cpus, tags.memory, tags.disk, volumes)
@@ -55,20 +56,35 @@ class Fleet(Hypervisors[H], Migrating[H]):
             raise InputError(unknown("hypervisor", host, self.hosts.all))
         self._store(closed=(*(other for other in self._found.placement.closed if other != host), *[host] * closed))
 
-    def plan_moves(self, nodes: Collection[str], goal: str | None) -> dict[str, str]:
-        machines = self._found.machines
-        for node in (node for node in nodes if machines[node].tags.gpus):
-            raise InputError(f"{node} has its host's GPU, so it cannot move while it runs")
-        goals = [self.hosts[goal].name] if goal else set(self.hosts.answering).difference(self._found.placement.closed)
-        allowed = {node: [host for host in goals if host != machines[node].host] for node in nodes}
-        return place([self._shape(machines[node].tags) for node in nodes], self._rooms(), self.site.placement, allowed)
+    def plan_moves(self, nodes: Collection[str], goal: str | None, leased: Collection[str] = ()) -> dict[str, str]:
+        machines, lent = self._found.machines, self.site.lent
+        for node in nodes:
+            if machines[node].tags.gpus:
+                raise InputError(f"{node} has its host's GPU, so it cannot move while it runs")
+            if goal and self.hosts[goal] and (goal in lent) != (node in leased):
+                raise InputError(f'hosts with "policies" take the leased nodes, and no others: {node} cannot go to {goal}')
+        goals = [goal] if goal else set(self.hosts.answering).difference(self._found.placement.closed)
+        allowed = {
+            node: [host for host in goals if host != machines[node].host and (host in lent) == (node in leased)]
+            for node in nodes
+        }
+        return place([self.shape(machines[node].tags) for node in nodes], self.rooms(), self.site.placement, allowed)
 
     def migrate(self, node: str, goal: str) -> None:
-        found, shared = self._survey(), self.site.shared_storage
+        self._survey()
+        migration = self.begin_move(node, goal)
+        try:
+            migration.run()
+        finally:
+            self.tidy()
+
+    def begin_move(self, node: str, goal: str) -> Migration:
+        """Record it, by what was last observed. Several may then run at once; `tidy` comes after the last."""
+        found, shared = self._found, self.site.shared_storage
         tags, source, host = found.machines[node].tags, self._host_of(node), self.hosts[goal]
         if node in found.placement.moving:
             raise BatchyardError(f"the last move of {node} ends only when {found.placement.moving[node]} answers")
-        if any(domain.definition.name == self._names.domain(node) for domain in found.domains[goal]):
+        if any(domain.definition.name == self._names.domain(node) for domain in found.domains.get(goal, ())):
             raise foreign("domain", self._names.domain(node), f"on {goal}")
         disks, volumes, present = self._disks(node), self._volumes(node, tags.volumes), host.files()
         if shared:
@@ -80,10 +96,18 @@ class Fleet(Hypervisors[H], Migrating[H]):
             )
         self._records.own(goal, self._record, disks, volumes)
         self._store(moving=found.placement.moving | {node: goal})
-        try:
-            Migration(tags, source, host, shared=shared, tls=self._tls).run(self._carrier)
-        finally:
-            self.tidy()
+        return Migration(tags, source, host, self._carrier, shared=shared, tls=self._tls)
+
+    def images_to_copy(self, tags: Collection[Tags]) -> dict[str, dict[str, int]]:
+        """For each lent host, the bytes of those of these machines' images that it lacks."""
+        if self.site.shared_storage or not tags:
+            return {}
+        held = self.hosts.ask(lambda host: host.image_sizes({each.image for each in tags}), self.site.lent)
+        sizes = {key: size for own in held.values() for key, size in own.items()}
+        return {host: {key: size for key, size in sizes.items() if key not in own} for host, own in held.items()}
+
+    def gauge(self, host: str) -> Gauge:
+        return ShellGauge(host, self.shell_on(host))
 
     def plan_fencing(self, hosts: Collection[str]) -> dict[str, bool]:
         found = self._found

@@ -1,6 +1,8 @@
 """One libvirtd, and what a cluster does on it. It decides nothing."""
 
+import copy
 import io
+from collections import Counter
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -12,8 +14,9 @@ import libvirt
 from batchyard.model.errors import InputError, unknown
 from batchyard.providers.libvirt import xml
 from batchyard.providers.libvirt.connection import Connection, remote
+from batchyard.providers.libvirt.load import Usage, usage_of
 from batchyard.providers.libvirt.locks import LockDomain
-from batchyard.providers.libvirt.names import Names
+from batchyard.providers.libvirt.names import IMAGE, Names
 from batchyard.providers.libvirt.storage import Storage, found, set_note
 from batchyard.providers.libvirt.survey import Domain
 from batchyard.providers.protocol import MachineState, Shape
@@ -49,6 +52,7 @@ class Hypervisor:
         self.lock = LockDomain(connection, f"{names.record}.lock")
         self.pool_turn = Semaphore()  # a pool cannot be refreshed while a volume is being made
         self.gpu_turn = Semaphore()
+        self._tags: dict[str, Tags | None] = {}  # by the domain's UUID
 
     # What the lab does otherwise
 
@@ -215,9 +219,65 @@ class Hypervisor:
         if (domain := self.domain(node)) and domain.isActive():
             domain.shutdown()
 
-    @remote
     def save(self, node: str) -> None:
-        self.domain(node).managedSave()
+        apart = copy.copy(self)
+        apart.connection = self.connection.another()
+        try:
+            apart._save(node)
+        finally:
+            apart.connection.close()
+
+    @remote
+    def _save(self, node: str) -> None:
+        self.connection().lookupByName(self.names.domain(node)).managedSave()
+
+    @remote
+    def is_saved(self, node: str) -> bool:
+        return bool((domain := self.domain(node)) and domain.hasManagedSaveImage())
+
+    @remote
+    def transfer(self, node: str) -> tuple[int, int]:
+        """The bytes that its migration or save has sent, and those that are left."""
+        stats = domain.jobStats() if (domain := self.domain(node)) else {}
+        return stats.get("data_processed", 0), stats.get("data_remaining", 0)
+
+    @remote
+    def abort(self, node: str) -> None:
+        """End its migration or save, if there is one."""
+        if domain := self.domain(node):
+            with _unless_stopped():
+                domain.abortJob()
+
+    @remote
+    def guests(self, cluster_id: str) -> dict[str, Usage]:
+        """The cluster's domains that run here."""
+        kinds = libvirt.VIR_DOMAIN_STATS_BALLOON | libvirt.VIR_DOMAIN_STATS_INTERFACE | libvirt.VIR_DOMAIN_STATS_BLOCK
+        domains, usage = self.connection().listAllDomains(libvirt.VIR_CONNECT_LIST_DOMAINS_ACTIVE), {}
+        for domain in (each for each in domains if each.name().startswith(self.names.domain(""))):
+            with _unless_stopped():
+                if (token := domain.UUIDString()) not in self._tags:
+                    text = xml.parse_domain(domain.XMLDesc()).tags
+                    self._tags[token] = Tags.read(text, f"the domain {domain.name()}") if text else None
+                tags = self._tags[token]
+                if tags and tags.cluster_id == cluster_id and domain.name() == self.names.domain(tags.node):
+                    listed = self.connection().domainListGetStats(
+                        [domain], kinds, libvirt.VIR_CONNECT_GET_ALL_DOMAINS_STATS_NOWAIT
+                    )
+                    # Only this call tells the CPU time of a domain that has no cgroup.
+                    usage[tags.node] = usage_of(tags, domain.info()[4], listed[0][1] if listed else {})
+        return usage
+
+    @remote
+    def _image_sizes(self, keys: Collection[str]) -> dict[str, int]:
+        sizes, pool = Counter[str](), self._standing_pool()
+        for volume in pool.listAllVolumes() if pool else ():
+            if (name := volume.name()).startswith(IMAGE) and (key := name.split(".")[1]) in keys:
+                sizes[key] += volume.info()[2]
+        return sizes
+
+    def image_sizes(self, keys: Collection[str]) -> dict[str, int]:
+        with self.pool_turn:
+            return self._image_sizes(keys)
 
     @remote
     def resume(self, node: str) -> None:

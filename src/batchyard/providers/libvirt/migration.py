@@ -1,5 +1,6 @@
 """Moves one running domain. The record names both hosts meanwhile, so `tidy` can finish after a kill."""
 
+from collections.abc import Callable
 from pathlib import PurePosixPath
 
 import libvirt
@@ -23,9 +24,11 @@ _ALWAYS = (
 
 
 class Migration:
-    def __init__(self, tags: Tags, source: Hypervisor, goal: Hypervisor, *, shared: bool, tls: bool) -> None:
-        self.connection = source.connection
-        self._tags, self._source, self._goal = tags, source, goal
+    def __init__(
+        self, tags: Tags, source: Hypervisor, goal: Hypervisor, carrier: Carrier, *, shared: bool, tls: bool
+    ) -> None:
+        self.connection = source.connection.another()
+        self._tags, self._source, self._goal, self._carrier = tags, source, goal, carrier
         self._shared, self._tls = shared, tls
 
     @remote
@@ -46,29 +49,37 @@ class Migration:
     def _image(self) -> list[str]:
         return xml.image_files(self._source.domain(self._tags.node).XMLDesc())
 
-    def run(self, carrier: Carrier) -> None:
+    def run(self, rate: float | None = None, is_wanted: Callable[[], bool] = lambda: True) -> None:
+        """At no more than `rate` bytes a second. `is_wanted` is asked when all is ready at the goal."""
         tags, goal, definitions = self._tags, self._goal, self._definitions()
         parameters: dict[str, object] = {libvirt.VIR_MIGRATE_PARAM_URI: f"tcp://{_bracketed(goal.address)}"}
         if not self._shared:
-            carrier.bring(goal, dict.fromkeys(image := self._image()))
+            self._carrier.bring(goal, dict.fromkeys(image := self._image()))
             seed = self._source.read(goal.names.disks(tags.node, tags.life)[1])
             with goal.pool_turn:
                 folder = PurePosixPath(goal.make_files(self._sizes(), tags.life, image, seed).root).parent
             keys = (libvirt.VIR_MIGRATE_PARAM_DEST_XML, libvirt.VIR_MIGRATE_PARAM_PERSIST_XML)
             parameters |= {key: xml.moved(text, folder) for key, text in zip(keys, definitions, strict=True)}
+        if rate:
+            parameters[libvirt.VIR_MIGRATE_PARAM_BANDWIDTH] = max(int(rate) >> 20, 1)
         goal.connection()
         try:
+            if not is_wanted():
+                raise BatchyardError("it was too late")
             self._migrate(parameters)
         except BatchyardError as error:
             raise BatchyardError(
                 f"{tags.node} did not move to {goal.name}: {error}{self._advice(str(error))}"
             ) from None
+        finally:
+            self.connection.close()
 
     @remote
     def _migrate(self, parameters: dict[str, object]) -> None:
         flags = _ALWAYS | self._source.migration_flags | libvirt.VIR_MIGRATE_TLS * self._tls
         flags |= libvirt.VIR_MIGRATE_NON_SHARED_INC * (not self._shared)
-        self._source.domain(self._tags.node).migrate3(self._goal.connection(), parameters, flags)
+        domain = self.connection().lookupByName(self._source.names.domain(self._tags.node))
+        domain.migrate3(self._goal.connection(), parameters, flags)
 
     def _advice(self, cause: str) -> str:
         if self._tls and any(word in cause.lower() for word in ("tls", "x509", "certificate", ".pem")):

@@ -101,7 +101,7 @@ class Hypervisors(Provider[H]):
             untidy=bool(found.strays or found.settled or found.domains.keys() & set(fenced)),
         )
 
-    def _rooms(self, without: Collection[str] = ()) -> list[Room]:
+    def rooms(self, without: Collection[str] = ()) -> list[Room]:
         capacities = self.hosts.ask(lambda host: host.capacity(), self._found.domains)
         return rooms(self.site, self._found, capacities, self._names, self.means.groups, without)
 
@@ -112,9 +112,9 @@ class Hypervisors(Provider[H]):
         homes = {s.node: found.placement.hosts.get(s.node, "") for s in create if s.volumes and not shared}
         if shared:
             self._refuse_unshared(files)
-        allowed = {node: [host] for node, host in homes.items() if host}
+        allowed = {node: [host] for node, host in homes.items() if host} | {s.node: [s.host] for s in create if s.host}
         needs = [self._needs(shape, homes.get(shape.node, "")) for shape in create]
-        chosen = place(needs, self._rooms([shape.node for shape in create]), self.site.placement, allowed)
+        chosen = place(needs, self.rooms([shape.node for shape in create]), self.site.placement, allowed)
         names = {domain.definition.name: host for host, domains in found.domains.items() for domain in domains}
         ours = {*found.machines, *(copy.tags.node for copy in found.strays)}
         others = {
@@ -153,7 +153,7 @@ class Hypervisors(Provider[H]):
                 raise foreign("domain", self._names.record, f"on {name}")
         self._check_network()
         self._place(create)
-        for room in self._rooms([shape.node for shape in create]) if start else ():
+        for room in self.rooms([shape.node for shape in create]) if start else ():
             if room.memory < 0 and (nodes := [node for node in start if found.machines[node].host == room.host]):
                 raise InputError(
                     f"{room.host} lacks {shown_size(int(-room.memory))} of memory to start {listed(nodes, 4)}"

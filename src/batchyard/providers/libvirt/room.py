@@ -25,7 +25,7 @@ def rooms(
     groups: Mapping[str, str],
     without: Collection[str] = (),
 ) -> list[Room]:
-    """Anybody's running VM counts, and the cluster's stopped ones, but not its nodes `without`.
+    """Anybody's running VM counts, and the cluster's stopped ones on its own hosts, but not its nodes `without`.
 
     Disks are thin, so those of batchyard's machines count with all that they may grow to. A new one must also fit
     in what is really free.
@@ -43,12 +43,13 @@ def rooms(
             (capacity.memory - site.reserved_memory) * site.overcommit.memory,
             stores.setdefault("" if site.shared_storage else host, [disk]),
             closed=host in found.placement.closed,
+            lent=host in site.lent,
             gpus=free_gpus(site, host, [each for each in found.domains[host] if each.definition.name not in gone]),
         )
         for domain in found.domains[host]:
             if (definition := domain.definition).name in gone:
                 continue
-            if domain.running or definition.name in own:
+            if domain.running or (definition.name in own and not room.lent):
                 room.cpus -= definition.cpus
                 room.memory -= definition.memory
             if definition.tags:
