@@ -1,0 +1,1 @@
+"""Workers in the idle time of hypervisors that have a more important job."""
