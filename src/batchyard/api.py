@@ -7,6 +7,10 @@ monkey.patch_all()
 from batchyard.backup.restic import Repository
 from batchyard.backup.restore import restore
 from batchyard.backup.save import backup
+from batchyard.leases.explain import explain as explain_leases
+from batchyard.leases.requests import cancel as cancel_leases
+from batchyard.leases.requests import leases
+from batchyard.leases.requests import request as request_lease
 from batchyard.lifecycle.down import down
 from batchyard.lifecycle.history import history
 from batchyard.lifecycle.hold import drain, resume
@@ -33,6 +37,10 @@ __all__ = [
     "backup",
     "bench_cpu",
     "bench_storage",
+    "cancel_leases",
+    "explain_leases",
+    "leases",
+    "request_lease",
     "check_site",
     "down",
     "drain",

@@ -185,7 +185,7 @@ def watch(
     if metrics:
         watcher.metrics.serve(metrics)
     for _ in polls(0 if once else float("inf"), pause):
-        cycle = watcher.cycle()
+        cycle = watcher.cycle(last=once)
     if json:
         write_json({key: value for key, value in asdict(cycle).items() if key != "exit_status"})
     sys.exit(cycle.exit_status)

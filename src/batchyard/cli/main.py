@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from batchyard.cli import bench, context, data, host, image, keep, look, site, start, survey
+from batchyard.cli import bench, context, data, host, image, keep, lease, look, site, start, survey
 
 app = typer.Typer(
     help="Batch clusters on demand, from declarative recipes.",
@@ -44,6 +44,7 @@ _COMMANDS: dict[str, Callable[..., None]] = {
 }
 for name, command in _COMMANDS.items():
     app.command(name)(command)
+app.add_typer(lease.app, name="lease")
 app.add_typer(bench.app, name="bench")
 app.add_typer(site.app, name="site")
 app.add_typer(image.app, name="image")

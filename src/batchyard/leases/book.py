@@ -36,7 +36,8 @@ class Lease(BaseModel):
     state: State = "waiting"  # "stopped" lasts until its machines are cleared away
     since: float = 0
     used: float = 0  # seconds of running, before `since`
-    why: str = ""
+    cause: str = ""  # of its last stop, suspension or failure
+    why: str = ""  # it waits, for all its nodes or for some
     nodes: tuple[str, ...] = ()
     paused: tuple[str, ...] = ()  # jobs, while it is suspended
     ending: Literal["", "drain", "now"] = ""
@@ -46,9 +47,10 @@ class Lease(BaseModel):
     def has_run(self, now: float) -> float:
         return self.used + (max(now - self.since, 0) if self.state == "running" else 0)
 
-    def become(self, state: State, why: str = "") -> None:
+    def become(self, state: State, cause: str | None = None) -> None:
         now = time.time()
-        self.used, self.state, self.since, self.why = self.has_run(now), state, now, why
+        self.used, self.state, self.since, self.why = self.has_run(now), state, now, ""
+        self.cause = self.cause if cause is None else cause
 
 
 class Closure(BaseModel):
@@ -117,8 +119,8 @@ class Shelf:
         self._turn = Semaphore()
 
     def _fetch(self, head: Shell) -> tuple[Book, str]:
-        text = head.script(f"mountpoint -q {STATE}; [ ! -e {FILE} ] || cat {FILE}", "read the leases").strip()
-        return parse(text, f"{FILE} on {head.name}") if text else Book(), text
+        text = head.script(f"mountpoint -q {STATE}; [ ! -e {FILE} ] || cat {FILE}", "read the leases")
+        return parse(text, f"{FILE} on {head.name}") if text.strip() else Book(), text
 
     def read(self, head: Shell) -> Book:
         with self._turn:

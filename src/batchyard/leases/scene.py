@@ -98,6 +98,7 @@ class Host:
     lasted: Mapping[Limit, float] = field(default_factory=dict)  # the seconds of each violation so far
     closed: str = ""  # why it takes no guest
     lacking: Mapping[str, int] = field(default_factory=dict)  # the bytes of each image that it would have to get
+    is_read: bool = True
     backlog: float = 0  # seconds for which earlier actions keep its wire or disk busy
 
     @property
@@ -112,6 +113,12 @@ class Host:
     def violated(self) -> list[Limit]:
         """An owner may do as it likes on a host with no guests."""
         return [limit for limit in self.limits if self.guests and self.load.of(limit.gauge) > limit.value]
+
+    @property
+    def state(self) -> str:
+        if not self.is_read:
+            return "unread"
+        return "violated" if self.violated else "closed" if self.closed or self.room.closed else "open"
 
     @property
     def is_due(self) -> bool:

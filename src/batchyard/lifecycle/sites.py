@@ -73,13 +73,17 @@ class Sites:
         """The head's last."""
         return [provider for name, provider in reversed(self._providers.items()) if name not in self.silent]
 
+    def id_at(self, record: Record, site: str) -> str:
+        """That the cluster's machines carry there."""
+        return record.cluster_id if site == self.home_name else str(uuid.uuid5(uuid.UUID(record.cluster_id), site))
+
     def _observe_other(self, name: str, record: Record | None) -> None:
         try:
             seen = self.at(name).observe()
         except SiteUnreachableError as error:
             self.silent[name] = str(error)
             return
-        if seen.record and not (record and seen.record.cluster_id == _id_at(record, name)):
+        if seen.record and not (record and seen.record.cluster_id == self.id_at(record, name)):
             raise InputError(
                 f'"{name}" has a part of another cluster named {self._blueprint.cluster.name}, which was left untouched'
             )
@@ -126,7 +130,7 @@ class Sites:
     def _part(self, record: Record, name: str) -> Record:
         subnet, nodes = record.subnets[name], {node for node, site in record.away.items() if site == name}
         own = self.seen[name].record or Record(
-            cluster=self.at(name).cluster, cluster_id=_id_at(record, name), head="", subnet=subnet
+            cluster=self.at(name).cluster, cluster_id=self.id_at(record, name), head="", subnet=subnet
         )
         others = [net for site, net in record.subnets.items() if site != name and net in record.neighbours]
         fields = {
@@ -174,7 +178,3 @@ class Sites:
     def close(self) -> None:
         for provider in self._providers.values():
             provider.close()
-
-
-def _id_at(record: Record, site: str) -> str:
-    return str(uuid.uuid5(uuid.UUID(record.cluster_id), site))

@@ -29,9 +29,9 @@ def unknown(what: str, word: str, known: Iterable[str]) -> str:
     return f'unknown {what} "{word}" (known: {listed(choices) or "none"})'
 
 
-def listed(names: Iterable[str], most: int = 12) -> str:
+def listed(names: Iterable[str], most: int = 12, between: str = ", ") -> str:
     names = list(names)
-    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
+    return between.join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
 
 
 def printable(text: str) -> str:

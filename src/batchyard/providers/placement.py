@@ -1,7 +1,7 @@
 """Chooses a hypervisor for each machine. Plain data in, plain data out."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from batchyard.model.errors import listed
@@ -36,12 +36,21 @@ class Room:
             return f"has {shown_size(max(int(self.disk[0]), 0))} of disk left"
         return ""
 
+    def copy(self) -> "Room":
+        return replace(self, disk=list(self.disk), groups=set(self.groups), gpus=list(self.gpus))
+
     def give(self, shape: Shape) -> None:
         self.cpus -= shape.cpus
         self.memory -= shape.memory
         del self.gpus[: shape.gpus]
         self.disk[0] -= disk_of(shape)
         self.groups.update(filter(None, [shape.group]))
+
+
+def copies(rooms: Iterable[Room]) -> list[Room]:
+    """Those that share their storage still do."""
+    stores: dict[int, list[float]] = {}
+    return [replace(room.copy(), disk=stores.setdefault(id(room.disk), list(room.disk))) for room in rooms]
 
 
 def disk_of(shape: Shape) -> int:

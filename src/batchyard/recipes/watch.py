@@ -32,6 +32,9 @@ class Settings(Attributes):
         "The head's setting counts.",
     )
 
+    def next_try(self, now: float, tries: int) -> float:
+        return now + min(self.backoff * 2.0 ** min(tries - 1, 30), max(self.backoff, 3600))
+
 
 @recipe("watch", Settings)
 def watch(node: NodeView, settings: Settings) -> Yields:

@@ -16,7 +16,7 @@ from batchyard.lifecycle.rebuild import Replacement
 from batchyard.model.errors import BatchyardError
 from batchyard.model.layout import pool_of
 from batchyard.providers.protocol import NoRoomError
-from batchyard.watch.decide import FAILING, IDLE, OLD, Orders, next_try
+from batchyard.watch.decide import FAILING, IDLE, OLD, Orders
 from batchyard.watch.decide import decide as decide_cycle
 from batchyard.watch.look import look
 from batchyard.watch.world import Memory, Setback
@@ -56,8 +56,8 @@ def _note_setbacks(live: LiveCluster, nodes: list[str], outcome: Outcome, memory
     for pool, node in {pool_of(node): node for node in nodes}.items():
         failures = memory.setbacks.pop(pool, Setback()).failures + 1
         if pool in failed:
-            backoff = live.blueprint.slots[node].settings["watch"].backoff
-            memory.setbacks[pool] = Setback(failures=failures, next_try=next_try(time.time(), backoff, failures))
+            settings = live.blueprint.slots[node].settings["watch"]
+            memory.setbacks[pool] = Setback(failures=failures, next_try=settings.next_try(time.time(), failures))
 
 
 def _converge(live: LiveCluster, nodes: list[str]) -> Outcome:

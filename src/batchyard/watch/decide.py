@@ -13,7 +13,6 @@ from batchyard.watch.world import Memory, NodeFacts, PoolFacts, Trouble, World
 # Why watch drains a node. It ends no drain of anybody else's.
 IDLE, OLD, FAILING = "remove it, as it is idle", "renew it, as it is old", "rebuild it, as it fails"
 FORGIVEN_SECONDS = 3600  # of good health, after which a node's rebuilds no longer count
-_LONGEST_WAIT = 3600
 _PASSED_OVER_SECONDS = 60  # a job that fits a worker and has not started there by then will not
 _BARRED_IN_VAIN = 2  # when so many of a pool fail a requirement and none meets it, more would fail too
 _WATCHING_SECONDS = 600  # after a longer gap, nobody knows when a failure began
@@ -46,10 +45,6 @@ class Verdict:
     failed: list[NodeFacts] = field(default_factory=list)  # just now
     recovered: list[str] = field(default_factory=list)
     halted: str = ""
-
-
-def next_try(now: float, backoff: float, tries: int) -> float:
-    return now + min(backoff * 2.0 ** min(tries - 1, 30), max(backoff, _LONGEST_WAIT))
 
 
 def _drained_to(node: NodeFacts, purpose: str) -> bool:
@@ -167,7 +162,7 @@ class _Cycle:
                 orders.restore if node.machine == "absent" else orders.fence if vitals == "working" else orders.rebuild
             ).append(node.name)
             trouble.rebuilds += 1
-            trouble.next_try = next_try(self._now, settings.backoff, trouble.rebuilds)
+            trouble.next_try = settings.next_try(self._now, trouble.rebuilds)
             trouble.mended, trouble.jobs = False, ()
 
     def _earned(self, node: NodeFacts) -> frozenset[str] | None:

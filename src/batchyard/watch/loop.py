@@ -8,6 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from batchyard.batch.monitor import Snapshot
 from batchyard.lifecycle.deploys import load_deploys
@@ -21,6 +22,11 @@ from batchyard.watch.look import look, recall, remember
 from batchyard.watch.metrics import Metrics
 from batchyard.watch.rematch import rematch
 from batchyard.watch.world import Memory, World
+from batchyard.lifecycle.outcome import Outcome
+
+if TYPE_CHECKING:  # they need libvirt, which other sites lack
+    from batchyard.leases.guard import Guard
+    from batchyard.leases.usher import Deed
 
 _RECENT_SECONDS = 2
 
@@ -59,15 +65,26 @@ class Watch:
         self._last: Snapshot | None = None
         self._head_seen: float | None = None
         self._probed = -float("inf")
+        self._guard: Guard | None = None
+        self._deeds = Cycle()  # the guard's, since the last cycle
 
-    def cycle(self) -> Cycle:
+    def close(self) -> None:
+        """Stop guarding the lent hosts, once the guests that are on their way have left."""
+        guard, self._guard = self._guard, None
+        if guard:
+            guard.close()
+
+    def cycle(self, *, last: bool = False) -> Cycle:
+        """With leased pools, their hosts are guarded from the first cycle until the `last`, or `close`."""
         began, cycle = time.monotonic(), Cycle()
         try:
             load_deploys.cache_clear()
             with LiveCluster(read_inventory(self._inventory), _Log()) as live:
                 live.monitor.last = self._last
                 try:
+                    self._post_guard(live, last=last)
                     self._reconcile(live, cycle)
+                    self._serve_leases(live, cycle)
                     self._rematch(live, cycle)
                 finally:
                     self._last = live.monitor.last
@@ -75,6 +92,7 @@ class Watch:
             cycle.problem("cycle failed", error)
         except Exception as error:
             cycle.problem("cycle failed", BatchyardError(f"{type(error).__name__}: {error}"))
+        self._hear_guard(cycle, last=last)
         self.metrics.ended(time.monotonic() - began, well=not cycle.problems, stale=cycle.stale)
         try:
             if self._metrics_file:
@@ -82,6 +100,47 @@ class Watch:
         except BatchyardError as error:
             cycle.problem("metrics failed", error)
         return cycle
+
+    def _post_guard(self, live: LiveCluster, *, last: bool) -> None:
+        cluster_id, guard = live.require_made().cluster_id, self._guard
+        if guard and guard.is_idle and guard.is_for != (live.digest, cluster_id):
+            self.close()
+        if live.blueprint.leased and not self._guard:
+            from batchyard.leases.guard import Guard
+
+            self._guard = Guard(live, lambda deed: self._tell_deed(deed, self._deeds))
+        if self._guard and last:
+            self._guard.settle()
+
+    def _serve_leases(self, live: LiveCluster, cycle: Cycle) -> None:
+        if self._guard and not cycle.stale and self._guard.is_for[0] == live.digest:
+            from batchyard.leases.steward import Steward
+
+            for deed in Steward(live, self._guard).serve():
+                self._tell_deed(deed, cycle)
+
+    def _hear_guard(self, cycle: Cycle, *, last: bool) -> None:
+        if guard := self._guard:
+            self.metrics.guarded(guard.shelf.last.leases, guard.hosts_by_state(), guard.missed)
+            if last:
+                self.close()
+            for text in guard.problems():
+                cycle.problem("needs a person", BatchyardError(text))
+        deeds, self._deeds = self._deeds, Cycle()
+        cycle.actions[:0], cycle.problems[:0] = deeds.actions, deeds.problems
+        cycle.exit_status = max(cycle.exit_status, deeds.exit_status)
+
+    def _tell_deed(self, deed: "Deed", cycle: Cycle) -> None:
+        lease = deed.lease if deed.lease and deed.lease > 0 else None
+        facts = {"lease": lease, "why": deed.why, "seconds": round(deed.seconds, 1)}
+        self._acted(deed.action, deed.nodes, deed.outcome or Outcome(), cycle, **facts)
+
+    def _acted(self, action: str, nodes: list[str], outcome: Outcome, cycle: Cycle, **facts: object) -> None:
+        log("info", action, nodes=nodes, **facts, proven=outcome.proven, lost_jobs=outcome.lost_jobs, notes=outcome.notes)
+        cycle.actions += [{"node": node, "action": action} for node in nodes]
+        self.metrics.acted(action, len(nodes), len(outcome.failures.keys() & set(nodes)))
+        for node, error in outcome.failures.items():
+            cycle.problem(f"{action} failed", error, node=node)
 
     def _judge(self, live: LiveCluster) -> tuple[World, Verdict]:
         if (state := live.state(live.head)) != "running":
@@ -95,7 +154,6 @@ class Watch:
 
     def _reconcile(self, live: LiveCluster, cycle: Cycle) -> None:
         """The lock is taken only for work, and then all is looked at again: its last holder may have done that work."""
-        live.require_made()
         world, verdict = self._judge(live)
         if not verdict.orders:
             self._tell(live, world, verdict, cycle)
@@ -112,13 +170,7 @@ class Watch:
                 world, verdict = self._judge(live)
             self._tell(live, world, verdict, cycle)
             for action, nodes, outcome in act(live, verdict.orders, verdict.memory):
-                log(
-                    "info", action, nodes=nodes, proven=outcome.proven, lost_jobs=outcome.lost_jobs, notes=outcome.notes
-                )
-                cycle.actions += [{"node": node, "action": action} for node in nodes]
-                self.metrics.acted(action, len(nodes), len(outcome.failures.keys() & set(nodes)))
-                for node, error in outcome.failures.items():
-                    cycle.problem(f"{action} failed", error, node=node)
+                self._acted(action, nodes, outcome, cycle)
             with suppress(BatchyardError):
                 if verdict.orders:
                     remember(live, verdict.memory)

@@ -2,10 +2,12 @@
 
 import time
 from collections import Counter as Tally
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, start_http_server, write_to_textfile
 
+from batchyard.leases.book import Lease
 from batchyard.model.errors import BatchyardError, InputError
 from batchyard.watch.decide import Verdict
 from batchyard.watch.world import World
@@ -28,6 +30,9 @@ class Metrics:
         self._halted = gauge("halted", "1 while so many workers look dead that none is destroyed.")
         self._last_good = gauge("last_good_cycle_timestamp_seconds", "When a cycle last had all its answers.")
         self._seconds = gauge("cycle_duration_seconds", "Of the last cycle, with its actions.")
+        self._leases = gauge("leases", "Leases.", "state")
+        self._lent = gauge("lent_hosts", "Hypervisors that have policies.", "state")
+        self._missed = gauge("missed_limits", "Violations that lasted too long, since the project last changed.")
         self._cycles = counter("cycles", "Cycles.", "result")
         self._actions = counter("actions", "Nodes that were acted on.", "action", "result")
 
@@ -61,6 +66,13 @@ class Metrics:
             self._given_up.set(sum(trouble.given_up for trouble in verdict.memory.troubles.values()))
             self._halted.set(bool(verdict.halted))
             self._last_good.set(time.time())
+
+    def guarded(self, leases: Iterable[Lease], hosts: Mapping[str, int], missed: int) -> None:
+        for gauge, counts in ((self._leases, Tally[str](lease.state for lease in leases)), (self._lent, hosts)):
+            gauge.clear()
+            for state, count in counts.items():
+                gauge.labels(state).set(count)
+        self._missed.set(missed)
 
     def acted(self, action: str, nodes: int, failed: int) -> None:
         self._actions.labels(action, "ok").inc(nodes - failed)

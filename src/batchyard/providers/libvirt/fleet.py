@@ -8,7 +8,10 @@ from batchyard.model.layout import pool_of
 from batchyard.providers.libvirt.load import Gauge, ShellGauge
 from batchyard.providers.libvirt.migration import Migration
 from batchyard.providers.libvirt.provider import H, Hypervisors
-from batchyard.providers.placement import place
+from batchyard.providers.libvirt.hypervisor import Capacity
+from batchyard.providers.libvirt.room import rooms
+from batchyard.providers.libvirt.survey import Survey
+from batchyard.providers.placement import Room, place
 from batchyard.providers.protocol import Migrating, Shape, foreign
 from batchyard.providers.stored import Tags
 
@@ -105,6 +108,15 @@ class Fleet(Hypervisors[H], Migrating[H]):
         held = self.hosts.ask(lambda host: host.image_sizes({each.image for each in tags}), self.site.lent)
         sizes = {key: size for own in held.values() for key, size in own.items()}
         return {host: {key: size for key, size in sizes.items() if key not in own} for host, own in held.items()}
+
+    def bare_rooms(self, hosts: Collection[str]) -> list[tuple[Room, Capacity]]:
+        """As these hosts would be with no domain, and with disks enough."""
+        capacities = self.hosts.ask(lambda host: replace(host.capacity(), free_disk=None), hosts)
+        empty = Survey(dict.fromkeys(capacities, ()))
+        return [(room, capacities[room.host]) for room in rooms(self.site, empty, capacities, self._names, {})]
+
+    def is_saved(self, node: str) -> bool:
+        return self._host_of(node).is_saved(node)
 
     def gauge(self, host: str) -> Gauge:
         return ShellGauge(host, self.shell_on(host))

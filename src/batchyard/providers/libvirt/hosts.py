@@ -44,5 +44,11 @@ class Hosts:
             raise SiteUnreachableError(causes[0] + (", and no other hypervisor answers either" if causes[1:] else ""))
         return {name: answers[name] for name in self.all if name in answers}
 
+    def try_again(self, name: str) -> None:
+        """For a caller that stays for long."""
+        (connection := self.all[name].connection).close()
+        connection()
+        self.silent.pop(name, None)
+
     def close(self) -> None:
         each(self.all.values(), lambda host: host.connection.close())

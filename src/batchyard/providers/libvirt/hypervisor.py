@@ -281,7 +281,8 @@ class Hypervisor:
 
     @remote
     def resume(self, node: str) -> None:
-        self.domain(node).resume()
+        with _unless_stopped():
+            self.domain(node).resume()
 
     @remote
     def grow(self, shape: Shape, tags: Tags | None) -> None:

@@ -1,0 +1,67 @@
+"""Reads one lent host, again and again."""
+
+import time
+from collections.abc import Collection
+from typing import Any
+
+from batchyard.leases.readings import Readings, Sample
+from batchyard.model.errors import BatchyardError
+from batchyard.providers.libvirt.fleet import Fleet
+from batchyard.providers.libvirt.load import Gauge
+from batchyard.providers.protocol import SiteUnreachableError
+from batchyard.tasks import Event, Task, deadline, pause
+
+_QUICKEST, _SLOWEST = 0.5, 5
+_ANSWER_SECONDS = 15
+
+
+class Meter:
+    def __init__(self, fleet: Fleet[Any], host: str, cluster_id: str, leased: Collection[str]) -> None:
+        self._fleet, self._host, self._cluster_id, self._leased = fleet, host, cluster_id, leased
+        policies = fleet.site.lent[host]
+        self._interval: float = min(max(min(each.within for each in policies) / 20, _QUICKEST), _SLOWEST)
+        self._gauge: Gauge | None = None
+        self.readings = Readings(policies, fleet.site.leases.calm)
+        self.failure = ""
+        self.has_told = Event()  # its load, or that it cannot
+        self._task = Task(self._keep_reading)
+
+    def _sample(self) -> Sample:
+        self._gauge = self._gauge or self._fleet.gauge(self._host)
+        totals, at = self._gauge.read(), time.monotonic()
+        guests = self._fleet.hosts.all[self._host].guests(self._cluster_id)
+        return Sample(at, totals, {node: usage for node, usage in guests.items() if node in self._leased})
+
+    def _keep_reading(self) -> None:
+        hosts, silence = self._fleet.hosts, f"{self._host} did not tell its load in {_ANSWER_SECONDS} s"
+        while True:
+            try:
+                with deadline(_ANSWER_SECONDS, SiteUnreachableError(silence)):
+                    if self._host in hosts.silent:
+                        hosts.try_again(self._host)
+                    self.readings.add(self._sample())
+                self.failure = ""
+            except Exception as error:
+                self.failure = str(error) if isinstance(error, BatchyardError) else repr(error)
+                if isinstance(error, SiteUnreachableError):
+                    hosts.silent[self._host] = self.failure
+                self.readings.interrupt()
+                self._close_gauge()
+            if has_told := bool(self.failure or self.readings.is_warm):
+                self.has_told.set()
+            pause(self._interval if has_told else _QUICKEST)
+
+    def await_next(self) -> None:
+        """Until all that was done so far shows in the readings."""
+        asked = time.monotonic()
+        while not (self.failure or self._task.wait(0.05) or (self.readings.last and self.readings.last.at > asked)):
+            pass
+
+    def _close_gauge(self) -> None:
+        gauge, self._gauge = self._gauge, None
+        if gauge:
+            gauge.close()
+
+    def close(self) -> None:
+        self._task.cancel()
+        self._close_gauge()
