@@ -190,7 +190,7 @@ class Yard:
         return self.pyinfra("deploys/cluster.py", *words, **options)
 
     def json(self, *words, **options):
-        at = 2 if words[0] in ("site", "bench") else 1
+        at = 2 if words[0] in ("site", "bench", "lease") else 1
         return json.loads(self.batchyard(*words[:at], "--json", *words[at:], **options).stdout)
 
     def changes(self, command="plan", *words, **options):

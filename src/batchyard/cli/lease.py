@@ -16,6 +16,7 @@ from batchyard.model.errors import listed, printable
 if TYPE_CHECKING:
     from batchyard.leases.book import Lease
     from batchyard.leases.explain import Explanation
+    from batchyard.model.sites.policies import Gauge
 
 app = typer.Typer(help="Run workers in the idle time of lent hypervisors.", no_args_is_help=True, rich_markup_mode=None)
 
@@ -38,7 +39,9 @@ def request(
     pool: Annotated[str, typer.Argument(metavar="POOL", show_default=False)],
     count: Annotated[int, typer.Argument(metavar="N", show_default=False)],
     inventory: Inventory = None,
-    priority: Annotated[int, typer.Option(help="From 0 to 1000. Higher ones start first, and leave last.", metavar="N")] = 0,
+    priority: Annotated[
+        int, typer.Option(help="From 0 to 1000. Higher ones start first, and leave last.", metavar="N")
+    ] = 0,
     duration: Annotated[str | None, typer.Option(help="End it when it has run this long.", metavar="TIME")] = None,
     interactive: Annotated[bool, typer.Option("--interactive", help="Never suspend it.")] = False,
     json: Json = False,
@@ -60,12 +63,24 @@ def request(
 def _row(lease: "Lease") -> list[object]:
     from batchyard.model.schema import shown_duration
 
-    ran = shown_duration(lease.has_run(time.time())) + (f" of {shown_duration(lease.duration)}" if lease.duration else "")
+    ran = shown_duration(lease.has_run(time.time())) + (
+        f" of {shown_duration(lease.duration)}" if lease.duration else ""
+    )
     reasons = [lease.why, lease.cause * (lease.state in ("suspended", "stopped", "failed"))]
     why = "; ".join(filter(None, reasons)) or "watch has yet to look at it" * (lease.state == "waiting")
     state = lease.state + ", ending" * bool(lease.ending)
     kind = "interactive" if lease.interactive else "batch"
-    return [lease.id, lease.pool, lease.count, lease.priority, kind, state, ran, listed(lease.nodes, 3) or None, _one_line(why)]
+    return [
+        lease.id,
+        lease.pool,
+        lease.count,
+        lease.priority,
+        kind,
+        state,
+        ran,
+        listed(lease.nodes, 3) or None,
+        _one_line(why),
+    ]
 
 
 @app.command("list")
@@ -108,8 +123,12 @@ def _explained(found: "Explanation") -> Iterator[str]:
 
     limited = [gauge for gauge in GAUGES if any(gauge in host.limits for host in found.hosts)]
 
-    def load(amounts: Mapping[str, float]) -> str | None:
-        return ", ".join(shown(gauge, amounts[gauge]) if gauge in amounts else "-" for gauge in limited) if amounts else None
+    def load(amounts: Mapping["Gauge", float]) -> str | None:
+        return (
+            ", ".join(shown(gauge, amounts[gauge]) if gauge in amounts else "-" for gauge in limited)
+            if amounts
+            else None
+        )
 
     rows = (
         [host.name, host.state, *map(load, (host.owner, host.guests, host.limits)), listed(host.nodes, 3) or None]
@@ -120,7 +139,11 @@ def _explained(found: "Explanation") -> Iterator[str]:
     yield from (f"{_one_line(host.why)}." for host in found.hosts if host.why)
     for intent in found.actions:
         nodes, lease = listed(intent.nodes, 4), f"lease {intent.lease}" if intent.lease else "no lease"
-        what = f"{nodes} ({lease}) to {intent.hosts[0]}" if intent.action == "migrate" else lease + f" ({nodes})" * bool(nodes)
+        what = (
+            f"{nodes} ({lease}) to {intent.hosts[0]}"
+            if intent.action == "migrate"
+            else lease + f" ({nodes})" * bool(nodes)
+        )
         takes = f", in about {intent.seconds:.0f} s" if intent.seconds else ""
         yield f"{intent.action:8}{what}{takes}: {_one_line(intent.why)}"
     if not found.actions:

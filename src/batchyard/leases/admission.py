@@ -64,14 +64,20 @@ class _Queue:
         room, own = room.copy(), [shape for shape in shapes if shape.host in ("", room.host)]
         for fitting, shape in enumerate(own):
             if lack := room.lack(shape):
-                return f"{room.host} has room for {fitting}" if fitting else f"{room.host} {self._taken(room, shape) or lack}"
+                return (
+                    f"{room.host} has room for {fitting}"
+                    if fitting
+                    else f"{room.host} {self._taken(room, shape) or lack}"
+                )
             room.give(shape)
         return ""
 
     def _taken(self, room: Room, shape: Shape) -> str:
         """Where the policy is what leaves too little."""
         host = self._scene.hosts[room.host]
-        for gauge, needed, spare in zip(GAUGES, (shape.cpus, shape.memory), host.spare(self._scene.margin), strict=False):
+        for gauge, needed, spare in zip(
+            GAUGES, (shape.cpus, shape.memory), host.spare(self._scene.margin), strict=False
+        ):
             if spare < needed:
                 owner = shown(gauge, max(host.peak.of(gauge), host.owner.of(gauge)))
                 return f"can spare {shown(gauge, max(spare, 0))} (its owner has lately used {owner})"

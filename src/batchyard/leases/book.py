@@ -3,7 +3,7 @@
 import hashlib
 import json
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Literal, TypeVar
 
 from pydantic import BaseModel
@@ -97,6 +97,9 @@ class Book(BaseModel):
 
     def find(self, number: int) -> Lease | None:
         return next((lease for lease in self.leases if lease.id == number), None)
+
+    def among(self, numbers: Collection[int], *states: State) -> list[Lease]:
+        return [lease for lease in self.leases if lease.id in numbers and lease.state in states]
 
     def notes(self, site: str) -> Notes:
         return self.sites.setdefault(site, Notes())

@@ -9,6 +9,7 @@ from batchyard.batch.monitor import Snapshot
 from batchyard.batch.protocol import OURS
 from batchyard.converge.compare import Change
 from batchyard.leases.book import Book, Lease, Shelf
+from batchyard.leases.fleets import fleet_at
 from batchyard.leases.usher import MAKE_WAY
 from batchyard.lifecycle import machines
 from batchyard.lifecycle.carry import carry_out
@@ -18,7 +19,6 @@ from batchyard.lifecycle.elastic import intend
 from batchyard.lifecycle.live import LiveCluster
 from batchyard.lifecycle.outcome import MACHINE, Outcome
 from batchyard.model.schema import shown_duration
-from batchyard.providers.libvirt.fleet import Fleet
 
 MOST_FAILURES = 3
 _END = "end its lease"
@@ -39,10 +39,9 @@ class Chores:
 def _why_void(live: LiveCluster, lease: Lease, now: Snapshot) -> str:
     """Of a suspended lease."""
     for node in lease.nodes:
-        state, fleet = live.state(node), live.sites.of(node)
-        if state == "absent" or not isinstance(fleet, Fleet) or node not in live.blueprint.leased:
+        if (state := live.state(node)) == "absent" or node not in live.blueprint.leased:
             return f"{node} is gone"
-        if state == "stopped" and not fleet.is_saved(node):
+        if state == "stopped" and not fleet_at(live, live.sites.site_of(node)).is_saved(node):
             return f"{node} was not saved"
     # It would go on in the saved machine too.
     if again := [job.id for job in now.jobs if job.id in lease.paused and set(lease.nodes).isdisjoint(job.nodes)]:

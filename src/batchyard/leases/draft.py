@@ -74,7 +74,9 @@ class Draft:
         if guest.pinned:
             return
         cpu, memory, network = guest.claim
-        names = [name for name, left in self._left.items() if left[0] >= cpu and left[1] >= memory and left[2] >= network]
+        names = [
+            name for name, left in self._left.items() if left[0] >= cpu and left[1] >= memory and left[2] >= network
+        ]
         turn %= len(names) or 1
         for name in (*names[turn:], *names[:turn]):
             room = (host := self.scene.hosts[name]).room.copy()

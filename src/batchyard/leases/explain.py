@@ -14,7 +14,7 @@ from batchyard.leases.scene import Host, Scene, ceiling_of, total
 from batchyard.leases.wants import admission
 from batchyard.lifecycle.live import LiveCluster
 from batchyard.model.errors import InputError, listed
-from batchyard.model.sites.policies import GAUGES
+from batchyard.model.sites.policies import GAUGES, Gauge
 
 
 @dataclass(frozen=True)
@@ -26,9 +26,9 @@ class HostReport:
     state: str
     why: str
     nodes: list[str]
-    owner: dict[str, float]
-    guests: dict[str, float]
-    limits: dict[str, float]  # the lowest of each
+    owner: dict[Gauge, float]
+    guests: dict[Gauge, float]
+    limits: dict[Gauge, float]  # the lowest of each
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,10 @@ def _report(site: str, host: Host) -> HostReport:
     violations = [f"{host.violation(limit)} for at most {limit.within:g} s" for limit in host.violated]
     closed = host.closed or "is evacuated" * host.room.closed
     loads = host.owner, total(guest.load for guest in host.guests), ceiling_of(host.limits, 0)
-    amounts = ({name: value for name, value in zip(GAUGES, load, strict=True) if host.is_read and value < inf} for load in loads)
+    amounts = (
+        {name: value for name, value in zip(GAUGES, load, strict=True) if host.is_read and value < inf}
+        for load in loads
+    )
     why = "; ".join(violations) or (closed and f"{host.name} {closed}")
     return HostReport(site, host.name, host.state, why, [guest.shape.node for guest in host.guests], *amounts)
 
@@ -62,7 +65,9 @@ def _relief(scene: Scene) -> Iterator[Intent]:
         yield Intent("migrate", step.lease, [node], f"{step.source} is above its limit", [step.goal], step.seconds)
     for action, steps in (("suspend", plan.suspend), ("stop", plan.stop)):
         for number, step in steps.items():
-            nodes = [guest.shape.node for host in scene.hosts.values() for guest in host.guests if guest.lease == number]
+            nodes = [
+                guest.shape.node for host in scene.hosts.values() for guest in host.guests if guest.lease == number
+            ]
             why = f"{step.source} is above its limit; {step.why}"
             yield Intent(action, number if number > 0 else None, nodes, why, [], step.seconds or None)
 
@@ -92,7 +97,9 @@ def explain(live: LiveCluster) -> Explanation:
             actions.append(Intent("clear", lease.id, nodes, found.void[lease.id], []))
         elif places is not None:
             action, goals = "resume" if lease.state == "suspended" else "start", list(places.values())
-            actions.append(Intent(action, lease.id, list(places), f"there is room on {listed(sorted(set(goals)))}", goals))
+            actions.append(
+                Intent(action, lease.id, list(places), f"there is room on {listed(sorted(set(goals)))}", goals)
+            )
         elif lease.id in admitted.waiting:
             actions.append(Intent("wait", lease.id, nodes, admitted.waiting[lease.id], []))
         elif lease.ending or lease.id in found.expired:

@@ -46,7 +46,9 @@ class Guard:
             try:
                 work()
             except Exception as error:
-                self._problems[f"guarding the lent hosts: {error if isinstance(error, BatchyardError) else repr(error)}"] = None
+                self._problems[
+                    f"guarding the lent hosts: {error if isinstance(error, BatchyardError) else repr(error)}"
+                ] = None
 
     def take_stock(self) -> None:
         with self._turn:
@@ -73,11 +75,12 @@ class Guard:
         troubled = [name for name, meter in lookout.meters.items() if meter.readings.since]
         if not troubled:
             lookout.pinned.clear()
+            return
         for name in troubled:
             self._note_misses(lookout, name)
-        if troubled and (scene := lookout.scene()).violated:
-            if sources := [host for host in scene.violated if host.is_due or self._is_hasty]:
-                self._ushers[site].carry_out(relieve(scene, sources, _clock), scene)
+        scene = lookout.scene()
+        if sources := [host for host in scene.violated if host.is_due or self._is_hasty]:
+            self._ushers[site].carry_out(relieve(scene, sources, _clock), scene)
 
     def _note_misses(self, lookout: Lookout, name: str) -> None:
         host, since = lookout.as_it_is(name), lookout.meters[name].readings.since

@@ -5,17 +5,18 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from math import inf
-from typing import Any, Literal
+from typing import Literal
 
 from batchyard.batch.protocol import Demand, Job
 from batchyard.leases.book import Lease, Notes, Shelf
+from batchyard.leases.fleets import fleet_at
 from batchyard.leases.meter import Meter
 from batchyard.leases.scene import Guest, Host, Load, Scene, Stake, claim_of, total
 from batchyard.lifecycle.live import LiveCluster
 from batchyard.model.errors import BatchyardError
 from batchyard.model.schema import shown_duration
-from batchyard.providers.libvirt.fleet import Fleet
 from batchyard.providers.placement import Room, copies
 from batchyard.providers.protocol import Shape
 from batchyard.tasks import Task
@@ -37,12 +38,8 @@ class Errand:
 
 class Lookout:
     def __init__(self, live: LiveCluster, site: str, shelf: Shelf) -> None:
-        fleet = live.sites.at(site)
-        assert isinstance(fleet, Fleet)
-        self.fleet: Fleet[Any] = fleet
-        self._live, self._shelf = live, shelf
-        cluster_id = live.sites.id_at(live.record, site)
-        self.meters = {host: Meter(fleet, host, cluster_id, live.blueprint.leased) for host in fleet.site.lent}
+        self._live, self._shelf, self.fleet = live, shelf, fleet_at(live, site)
+        self.meters = {host: Meter(live, site, host) for host in self.fleet.site.lent}
         self.errands: dict[str, Errand] = {}
         self.pinned: dict[str, str] = {}  # nodes whose migration has failed, and why
         self._coming: dict[str, Shape] = {}
@@ -65,7 +62,7 @@ class Lookout:
         live, hosts = self._live, self.fleet.hosts
         for host in hosts.silent.keys() - self.meters.keys():
             if host not in self._retries or self._retries[host].wait(0):
-                self._retries[host] = Task(lambda host=host: hosts.try_again(host))  # type: ignore[misc]
+                self._retries[host] = Task(partial(hosts.try_again, host))
         running = live.blueprint.leased.intersection(live.running)
         self._rooms = [room for room in self.fleet.rooms(running) if room.lent]
         with suppress(BatchyardError):  # as while another writer makes a volume
@@ -174,7 +171,9 @@ class Lookout:
         for guest in (guest for guest in guests if guest.lease not in stakes):
             if lease := owners.get(guest.shape.node):
                 cores = guest.shape.cpus * len(lease.nodes)
-                stakes[lease.id] = Stake(cores, lease.priority, lease.id in work, work[lease.id], self._sleepless(lease))
+                stakes[lease.id] = Stake(
+                    cores, lease.priority, lease.id in work, work[lease.id], self._sleepless(lease)
+                )
             else:
                 stakes[guest.lease] = Stake(guest.shape.cpus, sleepless="its lease is unknown")
         return stakes

@@ -1,12 +1,11 @@
 """Reads one lent host, again and again."""
 
 import time
-from collections.abc import Collection
-from typing import Any
 
+from batchyard.leases.fleets import fleet_at
 from batchyard.leases.readings import Readings, Sample
+from batchyard.lifecycle.live import LiveCluster
 from batchyard.model.errors import BatchyardError
-from batchyard.providers.libvirt.fleet import Fleet
 from batchyard.providers.libvirt.load import Gauge
 from batchyard.providers.protocol import SiteUnreachableError
 from batchyard.tasks import Event, Task, deadline, pause
@@ -16,12 +15,12 @@ _ANSWER_SECONDS = 15
 
 
 class Meter:
-    def __init__(self, fleet: Fleet[Any], host: str, cluster_id: str, leased: Collection[str]) -> None:
-        self._fleet, self._host, self._cluster_id, self._leased = fleet, host, cluster_id, leased
-        policies = fleet.site.lent[host]
+    def __init__(self, live: LiveCluster, site: str, host: str) -> None:
+        self._fleet, self._host, self._leased = fleet_at(live, site), host, live.blueprint.leased
+        self._cluster_id, policies = live.sites.id_at(live.record, site), self._fleet.site.lent[host]
         self._interval: float = min(max(min(each.within for each in policies) / 20, _QUICKEST), _SLOWEST)
         self._gauge: Gauge | None = None
-        self.readings = Readings(policies, fleet.site.leases.calm)
+        self.readings = Readings(policies, self._fleet.site.leases.calm)
         self.failure = ""
         self.has_told = Event()  # its load, or that it cannot
         self._task = Task(self._keep_reading)

@@ -4,11 +4,10 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from typing import Any
 
+from batchyard.leases.fleets import fleet_at
 from batchyard.lifecycle.live import LiveCluster
 from batchyard.model.errors import BatchyardError
-from batchyard.providers.libvirt.fleet import Fleet
 from batchyard.tasks import Event, Semaphore
 
 
@@ -26,17 +25,17 @@ class Trip:
 
 
 class Mover:
-    """It has its own view of the site: a look in between would mistake a running migration for one that was cut short."""
+    """Its view of the site is its own: a look in between would take a running migration for one cut short."""
 
-    def __init__(self, watching: LiveCluster, fleet: Fleet[Any]) -> None:
-        self._watching, self._site, self._hosts = watching, fleet.site.name, fleet.hosts
+    def __init__(self, watching: LiveCluster, site: str) -> None:
+        self._watching, self._site = watching, site
         self._gate, self._users, self._held = Semaphore(), 0, ExitStack()
 
     def _open(self) -> None:
         with ExitStack() as stack:
             live = stack.enter_context(LiveCluster(self._watching.blueprint.cluster, self._watching.progress))
-            assert isinstance(fleet := live.sites.at(self._site), Fleet)
-            fleet.hosts.silent.update(self._hosts.silent)
+            fleet = fleet_at(live, self._site)
+            fleet.hosts.silent.update(fleet_at(self._watching, self._site).hosts.silent)
             stack.enter_context(live.locked("move leased nodes"))
             stack.callback(fleet.tidy)
             self._live, self._fleet, self._held = live, fleet, stack.pop_all()

@@ -8,6 +8,7 @@ from typing import Any
 from batchyard.leases.admission import Want, admit
 from batchyard.leases.book import Book, Lease, Shelf
 from batchyard.leases.clearing import chores, clear
+from batchyard.leases.fleets import fleet_at
 from batchyard.leases.guard import REFRESH_SECONDS
 from batchyard.leases.scene import Host, Scene, limits_of
 from batchyard.leases.wants import like
@@ -19,15 +20,15 @@ from batchyard.lifecycle.up import Confirm, refuse
 from batchyard.model.cluster import Pool
 from batchyard.model.errors import InputError, listed
 from batchyard.model.schema import shown_duration
-from batchyard.providers.libvirt.fleet import Fleet
 
 MOST_LEASES = 10_000
 HIGHEST_PRIORITY = 1000
 
 
-def _refuse_impossible(fleet: Fleet[Any], pool: Pool, count: int) -> None:
+def _refuse_impossible(live: LiveCluster, pool: Pool, count: int) -> None:
     """By the hosts as they would be with no owner and no other guest. One that is silent might have the room."""
-    if not fleet.hosts.silent.keys().isdisjoint(fleet.site.lent):
+    fleet = fleet_at(live, live.blueprint.slots[pool.slots[0]].site.name)
+    if fleet.site.name in live.sites.silent or not fleet.hosts.silent.keys().isdisjoint(fleet.site.lent):
         return
     hosts = {
         room.host: Host(room, limits_of(fleet.site.lent[room.host], capacity.cpus, capacity.memory))
@@ -39,28 +40,38 @@ def _refuse_impossible(fleet: Fleet[Any], pool: Pool, count: int) -> None:
 
 
 def request(
-    live: LiveCluster, pool: str, count: int, *, priority: int = 0, duration: float | None = None, interactive: bool = False
+    live: LiveCluster,
+    pool: str,
+    count: int,
+    *,
+    priority: int = 0,
+    duration: float | None = None,
+    interactive: bool = False,
 ) -> Lease:
     """Put it in the queue, which `watch` serves. `duration` is in seconds of running."""
     if not (declared := pool_named(live, pool)).leased:
-        raise InputError(f"{declared.source.at()}: pool {pool} is not leased. Give it leased=True, or use: batchyard scale")
+        raise InputError(
+            f"{declared.source.at()}: pool {pool} is not leased. Give it leased=True, or use: batchyard scale"
+        )
     if not 1 <= count <= declared.count[1]:
-        raise InputError(f"a lease of pool {pool} has from 1 to {declared.count[1]} nodes, by its count, and not {count}")
+        raise InputError(
+            f"a lease of pool {pool} has from 1 to {declared.count[1]} nodes, by its count, and not {count}"
+        )
     if not 0 <= priority <= HIGHEST_PRIORITY:
         raise InputError(f"a priority is from 0 to {HIGHEST_PRIORITY}, and not {priority}")
     if duration is not None and not duration > 0:
         raise InputError("a lease needs a duration above 0, or none")
     live.require_made()
-    fleet = live.sites.of(declared.slots[0])
-    if isinstance(fleet, Fleet) and fleet.site.name not in live.sites.silent:
-        _refuse_impossible(fleet, declared, count)
+    _refuse_impossible(live, declared, count)
 
     def add(book: Book) -> Lease:
         if len(book.leases) >= MOST_LEASES:
             raise InputError(f"there are {MOST_LEASES:,} leases already, which is the most")
         book.last_id += 1
         terms: dict[str, Any] = {"priority": priority, "duration": duration, "interactive": interactive}
-        lease = Lease(id=book.last_id, pool=pool, count=count, by=operator(), at=(now := time.time()), since=now, **terms)
+        lease = Lease(
+            id=book.last_id, pool=pool, count=count, by=operator(), at=(now := time.time()), since=now, **terms
+        )
         book.leases.append(lease)
         return lease
 

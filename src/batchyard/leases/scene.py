@@ -24,11 +24,14 @@ class Load(NamedTuple):
         return self[GAUGES.index(gauge)]
 
 
+IDLE = Load()
+
+
 def total(loads: Iterable[Load]) -> Load:
     return Load(*map(sum, zip(*loads, strict=True)))
 
 
-def claim_of(shape: Shape, load: Load = Load()) -> Load:  # noqa: B008
+def claim_of(shape: Shape, load: Load = IDLE) -> Load:
     """What a guest may come to use."""
     return Load(max(shape.cpus, load.cpu), max(shape.memory, load.memory), load.network)
 
@@ -92,9 +95,9 @@ class Stake:
 class Host:
     room: Room  # by the site's limits of overcommit, with these guests in it
     limits: tuple[Limit, ...] = ()
-    owner: Load = Load()
+    owner: Load = IDLE
     guests: tuple[Guest, ...] = ()
-    peak: Load = Load()  # of the owner, lately
+    peak: Load = IDLE  # of the owner, lately
     lasted: Mapping[Limit, float] = field(default_factory=dict)  # the seconds of each violation so far
     closed: str = ""  # why it takes no guest
     lacking: Mapping[str, int] = field(default_factory=dict)  # the bytes of each image that it would have to get

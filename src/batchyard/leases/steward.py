@@ -1,4 +1,4 @@
-"""The leases' part in a cycle of `watch`: it clears machines away, resumes and starts leases, and says why others wait."""
+"""The leases' part in a cycle of `watch`: it clears up, resumes and starts leases, and says why others wait."""
 
 import time
 from collections.abc import Collection, Iterator, Mapping
@@ -77,7 +77,9 @@ class Steward:
                     lookout.meters[host].await_next()
 
     def _fail(self, lease: Lease, cause: str) -> None:
-        settings = next(each.settings["watch"] for each in self._live.blueprint.profiles if each.pool.name == lease.pool)
+        settings = next(
+            each.settings["watch"] for each in self._live.blueprint.profiles if each.pool.name == lease.pool
+        )
         lease.failures += 1
         lease.cause, lease.next_try = cause, settings.next_try(time.time(), lease.failures)
 
@@ -86,15 +88,15 @@ class Steward:
         live, outcome = self._live, Outcome()
 
         def begin(book: Book) -> list[int]:
-            leases = [each for each in book.leases if each.id in teams and each.state in ("waiting", "running")]
-            for lease in (leases := [each for each in leases if not each.ending]):
+            leases = [lease for lease in book.among(teams, "waiting", "running") if not lease.ending]
+            for lease in leases:
                 lease.nodes = (*lease.nodes, *teams[lease.id])
                 if lease.state == "waiting":
                     lease.become("starting")
             return [lease.id for lease in leases]
 
         def end(book: Book) -> None:
-            for lease in (each for each in book.leases if each.id in begun and each.state in ("starting", "running")):
+            for lease in book.among(begun, "starting", "running"):
                 errors = [outcome.failures[node] for node in (*teams[lease.id], live.head) if node in outcome.failures]
                 if errors:
                     self._fail(lease, f"it did not start: {errors[0]}")
@@ -126,7 +128,7 @@ class Steward:
                 machines.set_clock(live, node, lead)
 
         def end(book: Book) -> None:
-            for lease in (each for each in book.leases if each.id in numbers and each.state == "suspended"):
+            for lease in book.among(numbers, "suspended"):
                 if errors := [outcome.failures[node] for node in lease.nodes if node in outcome.failures]:
                     self._fail(lease, f"it did not resume: {errors[0]}")
                 else:

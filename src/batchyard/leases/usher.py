@@ -40,7 +40,7 @@ class Deed:
 class Usher:
     def __init__(self, live: LiveCluster, lookout: Lookout, shelf: Shelf, tell: Callable[[Deed], None]) -> None:
         self._live, self._lookout, self._shelf, self._tell = live, lookout, shelf, tell
-        self._hosts, self._mover = lookout.fleet.hosts.all, Mover(live, lookout.fleet)
+        self._hosts, self._mover = lookout.fleet.hosts.all, Mover(live, lookout.fleet.site.name)
         self._trips: dict[str, Trip] = {}
         self._tasks: list[Task[None]] = []
 
@@ -97,7 +97,9 @@ class Usher:
         try:
             yield
         finally:
-            for host in {name for errand in errands.values() if errand.is_over for name in (errand.source, errand.goal)}:
+            for host in {
+                name for errand in errands.values() if errand.is_over for name in (errand.source, errand.goal)
+            }:
                 if host:
                     self._lookout.meters[host].await_next()
             for node, errand in errands.items():
@@ -131,7 +133,11 @@ class Usher:
     def _seconds_to_go(self, trip: Trip) -> float:
         """At the pace of the next second."""
         with suppress(BatchyardError):
-            if trip.is_sending and (before := self._hosts[trip.source].transfer(trip.node)[1]) and not trip.over.wait(1):
+            if (
+                trip.is_sending
+                and (before := self._hosts[trip.source].transfer(trip.node)[1])
+                and not trip.over.wait(1)
+            ):
                 left = self._hosts[trip.source].transfer(trip.node)[1]
                 return left / (before - left) if left < before else inf
         return inf

@@ -31,7 +31,9 @@ def admission(live: LiveCluster, book: Book, scenes: Mapping[str, Scene]) -> Adm
         elif away := [node for node in lease.nodes if not lacking and node not in machines]:
             found.waiting[lease.id] = f"{away[0]} is {live.state(away[0])}"
         else:
-            asleep = {node: machines[node].host for node in lease.nodes if not lacking and live.state(node) == "stopped"}
+            asleep = {
+                node: machines[node].host for node in lease.nodes if not lacking and live.state(node) == "stopped"
+            }
             wants[profile.site.name].append(Want(lease.id, lease.pool, like(profile.pool), lacking, asleep))
     taken = {*machines, *live.observation.unknown, *(node for lease in book.leases for node in lease.nodes)}
     slots = {name: [node for node in profile.pool.slots if node not in taken] for name, profile in profiles.items()}

@@ -63,7 +63,9 @@ def evacuate(live: LiveCluster, host: str) -> Outcome:
     with live.changing(f"evacuate {host}"):
         provider = _migrating(_owner_of(live, host))
         spare = set(standing_by(live)).intersection(provider.nodes_on(host)).difference(live.running)
-        provider.plan_moves(nodes := in_natural_order(set(provider.nodes_on(host)) - spare), None, live.blueprint.leased)
+        provider.plan_moves(
+            nodes := in_natural_order(set(provider.nodes_on(host)) - spare), None, live.blueprint.leased
+        )
         live.sites.open()
         provider.set_closed(host, closed=True)
         outcome = _move(live, provider, nodes, None)

@@ -119,7 +119,9 @@ class Replacement:
         with live.placing({node: host for node in nodes if (host := live.lent_host(node))}):
             kept = machines.remove(live, nodes, to_replace=True, keep_as=label if self._keep_disk else "")
             for node, place in kept.items():
-                self.outcome.notes.append(f"The old disk of {node} is {f'kept as {place}' if place else 'gone already'}.")
+                self.outcome.notes.append(
+                    f"The old disk of {node} is {f'kept as {place}' if place else 'gone already'}."
+                )
             self.outcome.add(carry_out(live, decide(live, nodes), upgrading=self._upgrading))
 
     def _save_consoles(self, nodes: Collection[str], label: str) -> None:

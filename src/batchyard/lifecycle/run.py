@@ -126,7 +126,11 @@ class Run:
     def _boot(self, node: str) -> None:
         live, profile = self._live, self._live.blueprint.slots[node]
         slept = node in self._decision.start and profile.pool.standby and not profile.site.has_containers
-        ahead = self._once("clock", partial(machines.heads_lead, live)) if slept and live.head not in self._powering else None
+        ahead = (
+            self._once("clock", partial(machines.heads_lead, live))
+            if slept and live.head not in self._powering
+            else None
+        )
         if node in self._powering:
             self._powering[node].result()
         self.outcome.changes[node] += self._decision.machine_changes(node)

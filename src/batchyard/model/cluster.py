@@ -82,7 +82,9 @@ class Pool(Declaration):
         if self.standby > self.count[1] - self.count[0]:
             raise ValueError(f"standby={self.standby} needs count=(least, most) with as many slots between the two")
         if self.leased and (self.count[0] or self.standby or self.volumes):
-            raise ValueError("leased nodes may be stopped at any time, so they need count=(0, most), and no volumes or standby")
+            raise ValueError(
+                "leased nodes may be stopped at any time, so they need count=(0, most), and no volumes or standby"
+            )
         return self
 
     @property

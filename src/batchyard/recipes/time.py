@@ -24,7 +24,9 @@ def time(node: NodeView, settings: Settings) -> Yields:
         node.os.pick(debian="/etc/chrony/chrony.conf", el="/etc/chrony.conf"),
         "time/chrony.conf.j2",
         servers=settings.servers if node.is_head else [node.cluster.head.address],
-        sleeps=any(each.pool.standby or each.pool.leased for each in node.cluster.profiles if each.pool.name == node.pool),
+        sleeps=any(
+            each.pool.standby or each.pool.leased for each in node.cluster.profiles if each.pool.name == node.pool
+        ),
         serves=list(node.cluster.subnets.values()) if node.is_head else [],
     )
     yield config

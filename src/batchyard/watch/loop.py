@@ -8,11 +8,14 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from batchyard.batch.monitor import Snapshot
+from batchyard.leases.guard import Guard
+from batchyard.leases.steward import Steward
+from batchyard.leases.usher import Deed
 from batchyard.lifecycle.deploys import load_deploys
 from batchyard.lifecycle.live import LiveCluster
+from batchyard.lifecycle.outcome import Outcome
 from batchyard.model.errors import BatchyardError, listed
 from batchyard.progress import Progress
 from batchyard.project.files import read_inventory
@@ -22,11 +25,6 @@ from batchyard.watch.look import look, recall, remember
 from batchyard.watch.metrics import Metrics
 from batchyard.watch.rematch import rematch
 from batchyard.watch.world import Memory, World
-from batchyard.lifecycle.outcome import Outcome
-
-if TYPE_CHECKING:  # they need libvirt, which other sites lack
-    from batchyard.leases.guard import Guard
-    from batchyard.leases.usher import Deed
 
 _RECENT_SECONDS = 2
 
@@ -106,16 +104,12 @@ class Watch:
         if guard and guard.is_idle and guard.is_for != (live.digest, cluster_id):
             self.close()
         if live.blueprint.leased and not self._guard:
-            from batchyard.leases.guard import Guard
-
             self._guard = Guard(live, lambda deed: self._tell_deed(deed, self._deeds))
         if self._guard and last:
             self._guard.settle()
 
     def _serve_leases(self, live: LiveCluster, cycle: Cycle) -> None:
         if self._guard and not cycle.stale and self._guard.is_for[0] == live.digest:
-            from batchyard.leases.steward import Steward
-
             for deed in Steward(live, self._guard).serve():
                 self._tell_deed(deed, cycle)
 
@@ -130,13 +124,21 @@ class Watch:
         cycle.actions[:0], cycle.problems[:0] = deeds.actions, deeds.problems
         cycle.exit_status = max(cycle.exit_status, deeds.exit_status)
 
-    def _tell_deed(self, deed: "Deed", cycle: Cycle) -> None:
+    def _tell_deed(self, deed: Deed, cycle: Cycle) -> None:
         lease = deed.lease if deed.lease and deed.lease > 0 else None
         facts = {"lease": lease, "why": deed.why, "seconds": round(deed.seconds, 1)}
         self._acted(deed.action, deed.nodes, deed.outcome or Outcome(), cycle, **facts)
 
     def _acted(self, action: str, nodes: list[str], outcome: Outcome, cycle: Cycle, **facts: object) -> None:
-        log("info", action, nodes=nodes, **facts, proven=outcome.proven, lost_jobs=outcome.lost_jobs, notes=outcome.notes)
+        log(
+            "info",
+            action,
+            nodes=nodes,
+            **facts,
+            proven=outcome.proven,
+            lost_jobs=outcome.lost_jobs,
+            notes=outcome.notes,
+        )
         cycle.actions += [{"node": node, "action": action} for node in nodes]
         self.metrics.acted(action, len(nodes), len(outcome.failures.keys() & set(nodes)))
         for node, error in outcome.failures.items():

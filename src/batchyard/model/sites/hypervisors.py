@@ -11,8 +11,8 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from batchyard.model import layout
 from batchyard.model.schema import Schema, Size, Source, matching
-from batchyard.model.sites.policies import MOST_POLICIES, Policy, Terms, check_policies
 from batchyard.model.site import RemoteSite, VendorImage
+from batchyard.model.sites.policies import MOST_POLICIES, Policy, Terms, check_policies
 from batchyard.model.wiring import Interface, WiredSite
 
 Uri = Annotated[
@@ -182,7 +182,9 @@ class LibvirtSite(HypervisorSite, RemoteSite):
             raise ValueError(f"the addresses {self.addresses} include the router's, {router}")
         for host in self.hosts:
             if urlsplit(host.uri).hostname and not host.ssh and host.name in self.lent:
-                raise ValueError(f"libvirt does not tell all of a host's load, so for its policy {host.name} needs qemu+ssh")
+                raise ValueError(
+                    f"libvirt does not tell all of a host's load, so for its policy {host.name} needs qemu+ssh"
+                )
         return self
 
     @property

@@ -5,10 +5,10 @@ from dataclasses import replace
 
 from batchyard.model.errors import BatchyardError, InputError, unknown
 from batchyard.model.layout import pool_of
+from batchyard.providers.libvirt.hypervisor import Capacity
 from batchyard.providers.libvirt.load import Gauge, ShellGauge
 from batchyard.providers.libvirt.migration import Migration
 from batchyard.providers.libvirt.provider import H, Hypervisors
-from batchyard.providers.libvirt.hypervisor import Capacity
 from batchyard.providers.libvirt.room import rooms
 from batchyard.providers.libvirt.survey import Survey
 from batchyard.providers.placement import Room, place
@@ -65,7 +65,9 @@ class Fleet(Hypervisors[H], Migrating[H]):
             if machines[node].tags.gpus:
                 raise InputError(f"{node} has its host's GPU, so it cannot move while it runs")
             if goal and self.hosts[goal] and (goal in lent) != (node in leased):
-                raise InputError(f'hosts with "policies" take the leased nodes, and no others: {node} cannot go to {goal}')
+                raise InputError(
+                    f'hosts with "policies" take the leased nodes, and no others: {node} cannot go to {goal}'
+                )
         goals = [goal] if goal else set(self.hosts.answering).difference(self._found.placement.closed)
         allowed = {
             node: [host for host in goals if host != machines[node].host and (host in lent) == (node in leased)]

@@ -253,7 +253,7 @@ class Hypervisor:
         """The cluster's domains that run here."""
         kinds = libvirt.VIR_DOMAIN_STATS_BALLOON | libvirt.VIR_DOMAIN_STATS_INTERFACE | libvirt.VIR_DOMAIN_STATS_BLOCK
         domains, usage = self.connection().listAllDomains(libvirt.VIR_CONNECT_LIST_DOMAINS_ACTIVE), {}
-        for domain in (each for each in domains if each.name().startswith(self.names.domain(""))):
+        for domain in (one for one in domains if one.name().startswith(self.names.domain(""))):
             with _unless_stopped():
                 if (token := domain.UUIDString()) not in self._tags:
                     text = xml.parse_domain(domain.XMLDesc()).tags
