@@ -78,6 +78,7 @@ bench: install
 	$(BIN)/python bench/queries.py
 	$(BIN)/python bench/survey.py
 	$(BIN)/python bench/reads.py
+	$(BIN)/python bench/lending.py
 
 docs: install
 	$(BIN)/python docs/generate.py

@@ -81,7 +81,7 @@ def cluster(tmp_path_factory):
         patch.setenv("BATCHYARD_HOME", str(yard.home))
         farm = Farm(yard, "slurm", "farm")
         farm.lend()
-        farm.declare(count=(0, 4), head='memory="512M"', worker='memory="512M", leased=True')
+        farm.declare(count=(0, 4), head='memory="512M"', worker='memory="640M", leased=True')
         yard.batchyard("up")
         farm.connect()
         yield farm
