@@ -54,6 +54,22 @@ def test_a_drain_spares_the_running_job_and_starts_no_other(site):
     site.settles()
 
 
+@pytest.mark.long
+def test_a_paused_job_keeps_its_worker_and_goes_on(site):
+    job = site.run("worker-1", "paused")
+    eventually(lambda: site.job(job).state == "running")
+    for _ in range(2):
+        site.batch.pause([job])
+    eventually(lambda: "T" in site.on("worker-1", "ps -o state= -u alice"))
+    assert site.job(job).nodes == ("worker-1",) and site.batch.workers()["worker-1"].has_jobs
+    for _ in range(2):
+        site.batch.pause([job], paused=False)
+    site.finish("paused")
+    site.settles()
+    site.batch.pause([job], paused=False)
+    assert site.notes("paused") == ["start a b", "end"]
+
+
 def test_a_job_outlasts_a_server_that_is_down_and_workers_that_come_and_go(site):
     site.start("worker-1", "steady")
     eventually(lambda: site.notes("steady"))

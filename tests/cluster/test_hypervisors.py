@@ -2,6 +2,7 @@
 
 import os
 import signal
+from contextlib import closing
 
 import pytest
 
@@ -67,6 +68,17 @@ def test_nodes_are_spread_and_each_host_has_only_its_image(site):
     assert site.on("head-1", "cat /sys/class/net/eth0/address") == "02:ff:c0:a8:ff:32"
     assert "must stay apart" in site.yard.batchyard("migrate", "worker-1", hosts["worker-2"], status=2).stderr
     assert "known: hv1, hv2, hv3" in site.yard.batchyard("migrate", "worker-1", "hv4", status=2).stderr
+
+
+def test_a_hosts_load_is_read_over_ssh(site):
+    fleet, host = site.live.sites.home, site.yard.nodes("host")["worker-1"]
+    with closing(fleet.gauge(host)) as gauge:
+        before = gauge.read()
+        guests = fleet.hosts[host].guests(site.live.record.cluster_id)
+        site.on("worker-1", "true")
+        after = gauge.read()
+    assert after.cores == os.cpu_count() and after.counters.cpu > before.counters.cpu
+    assert list(guests) == ["worker-1"] and 100 << 20 < guests["worker-1"].counters.memory < after.counters.memory
 
 
 def test_hosts_of_two_generations_share_the_older_model(site):

@@ -11,6 +11,7 @@ from batchyard.providers.static.domains import Domains, named
 
 LIBVIRT = "provider: libvirt\nsubnet: 10.0.0.0/24\n"
 TWO = f"{LIBVIRT}hypervisors: [qemu+ssh://a/system, qemu+ssh://b/system]\n"
+LENT = "provider: lab\nhypervisors: 3\npolicies: "
 THIRD = """
 from batchyard.providers.containers import Containers
 from batchyard.providers.protocol import Entry
@@ -44,6 +45,14 @@ class Provider(Containers):
         ("provider: static\nsubnet: 10.0.0.0/24\nmachines: {a-1: 10.0.0.2, a-2: 10.0.0.2}", "10.0.0.2 stands twice"),
         ("provider: ec2\nregion: eu-west-1\nnetwork: subnet-1", 'under "ssh_from"'),
         ("provider: ec2\nregion: eu-west-1\nnetwork: subnet-1\nssh_from: 192.0.2.1\npassword: x", 'key "password"'),
+        (f"{LENT}[{{within: 1m}}]", "a policy needs a limit"),
+        (f"{LENT}[{{cpu: 80, within: 1m}}]", "needs a unit"),
+        (f"{LENT}[{{cpu: 120%, within: 1m}}]", 'from "0%" to "100%"'),
+        (f"{LENT}[{{network: 50M, within: 1m}}]", "is not a rate"),
+        (f"{LENT}[{{cpu: 80%, within: 1s}}]", 'raise "within"'),
+        (f"{LENT}[{{cpu: 80%, within: 1m, hosts: hv7}}]", 'unknown hypervisor "hv7"'),
+        (f"{LENT}[{{cpu: 80%, within: 1m}}, {{cpu: 90%, within: 5m, hosts: hv2}}]", "contradicts the policy at"),
+        (f"{LIBVIRT}uri: qemu+tls://a/system\npolicies: [{{cpu: 80%, within: 1m}}]", "needs qemu"),
         ("provider: openstak", 'did you mean "openstack"'),
     ],
 )

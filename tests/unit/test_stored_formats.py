@@ -11,6 +11,7 @@ from batchyard import BatchyardError, InputError, User
 from batchyard.converge import ledger
 from batchyard.converge.ledger import Ledger, Proven
 from batchyard.converge.manifest import read_manifest
+from batchyard.leases import book
 from batchyard.providers.stored import Holder, Record, Tags
 
 LEDGER = "format 1\nuid alice 10000\nsecret munge abc\nproven w-1 2 8 ssh-ed25519 OLD\nproven w-1 2 8 ssh-ed25519 NEW\n"
@@ -33,7 +34,12 @@ RECORD = """{"format": 1, "cluster": "c", "cluster_id": "i", "head": "h-1", "sub
         "at": 3}}"""
 HOLDER = """{"format": 1, "cluster": "c", "cluster_id": "t", "who": "a@b", "doing": "up", "since": 1, "machine": "m",
     "pid": 2, "beat": 3}"""
+LEASES = """{"format": 1, "last_id": 7, "watched": 5, "leases": [{"id": 7, "pool": "w", "count": 2, "priority": 1,
+    "duration": 60, "interactive": true, "by": "a@b", "at": 1, "state": "suspended", "since": 2, "used": 1, "cause": "c",
+    "why": "w", "nodes": ["w-1"], "paused": ["9"], "ending": "drain", "failures": 1, "next_try": 3}],
+    "sites": {"s": {"closures": {"hv1": {"until": 4, "seconds": 2}}, "rates": {"migrate": {"value": 9, "at": 1}}}}}"""
 FORMATS = [
+    (book.parse, LEASES),
     (ledger.parse, LEDGER),
     (read_manifest, MANIFEST),
     (Tags.read, TAGS),
@@ -47,6 +53,7 @@ def test_format_1_opens():
         {"alice": 10000}, {"munge": "abc"}, {"w-1": Proven(2, 8, "ssh-ed25519 NEW")}
     )
     assert read_manifest(MANIFEST, "") == {"file /etc/munge/munge.key": "secret"}
+    assert book.parse(LEASES, "").model_dump(mode="json") == json.loads(LEASES)
     for kind, text in ((Tags, TAGS), (Record, RECORD), (Holder, HOLDER)):
         assert kind.read(text, "").model_dump(mode="json") == json.loads(text)
 
