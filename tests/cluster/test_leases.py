@@ -140,7 +140,7 @@ def test_a_lease_sleeps_as_a_whole_and_an_interactive_one_is_queued_again(farm):
         hosts = yard.nodes("host")
         jobs = {name: farm.run(node, name) for node, name in ((first, "asleep"), (third, "again"))}
         booted = farm.on(first, BOOT)
-        with farm.owner(hosts[first]) as since, farm.owner(hosts[third]):
+        with farm.owner(hosts[second]) as since, farm.owner(hosts[first]), farm.owner(hosts[third]):
             assert all(farm.is_left(hosts[node], since, 60) for node in (first, second, third))
             farm.becomes(pair, "suspended", "no room to resume")
             assert "it is interactive" in farm.becomes(single, "waiting")["cause"]

@@ -121,7 +121,9 @@ class Host:
     def state(self) -> str:
         if not self.is_read:
             return "unread"
-        return "violated" if self.violated else "closed" if self.closed or self.room.closed else "open"
+        if any(self.load.of(limit.gauge) > limit.value for limit in self.limits):
+            return "violated" if self.guests else "busy"
+        return "closed" if self.closed or self.room.closed else "open"
 
     @property
     def is_due(self) -> bool:

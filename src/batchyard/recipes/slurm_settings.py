@@ -85,7 +85,7 @@ class Settings(Attributes):
         default=300,
         ge=10,
         le=65533,
-        description="Seconds of silence after which a worker is down and its jobs requeue.",
+        description="Seconds of silence after which a worker is down and its jobs requeue. Not with leases.",
     )
     accounting: Accounting | None = Field(default=None, description="With `{}` or more, slurmdbd and fair share.")
     config: dict[Key, Value] = Field(default_factory=dict, description="More settings for `slurm.conf`. They win.")
