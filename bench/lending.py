@@ -31,6 +31,13 @@ def farm(seeds):
         print(f"    a decision: median {median(seconds) * 1000:.1f} ms, at most {max(seconds):.2f} s", flush=True)
 
 
+def queue():
+    for leases in (1000, 10_000):
+        print(
+            f"Serving {leases:,} waiting leases on 224 hosts: {World(1, None, leases=leases).admission_seconds():.2f} s"
+        )
+
+
 def small(seeds):
     scenes = [scene for scene in map(small_scene, seeds) if scene.violated]
     least = [exact(scene, scene.violated).cost for scene in scenes]
@@ -48,6 +55,7 @@ if __name__ == "__main__":
     parser.add_argument("--farms", type=int, default=5)
     parser.add_argument("--scenes", type=int, default=1000)
     given = parser.parse_args()
+    queue()
     if given.scenes:
         small(range(given.seed, given.seed + given.scenes))
     if given.farms:

@@ -116,6 +116,15 @@ class World:
             )
         return Scene(hosts, stakes, MIGRATION_RATE, SUSPENSION_RATE, 0.1)
 
+    def admission_seconds(self):
+        """With all its leases waiting at once."""
+        for _, _, work, arguments in self._events:
+            if work == self._leases.__setitem__:
+                work(*arguments)
+        began = time.process_time()
+        self._serve()
+        return time.process_time() - began
+
     def _serve(self):
         self._advance()
         queue = [lease for lease in self._leases.values() if lease.state != "running"]

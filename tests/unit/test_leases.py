@@ -109,6 +109,13 @@ def test_the_peak_passes_over_a_spike_and_forgets_in_time():
     assert [read(owners).peak.cpu for owners in ([1, 9, 9, 1], [9, 9, 9, 1, 1, 1], [9] * 3 + [1] * 13)] == [1, 9, 1]
 
 
+@given(st.lists(st.floats(5.3, 6.7), min_size=3, max_size=30))
+def test_an_owner_that_hovers_where_a_guest_would_violate_gets_none_back(owners):
+    readings = read(owners, guest=0)
+    host = Host(Room("hv1", 64, 64 * GIB, [1e12]), readings.limits, readings.owner, peak=readings.peak)
+    assert admit(Scene({"hv1": host}, {}, 1, 1, 0.1), wants(1), SLOTS).hosts == {}
+
+
 def test_this_machines_load_is_read_through_a_shell():
     with closing(ShellGauge("here", ["sh", "-c"])) as gauge:
         before, start = gauge.read(), os.times().user

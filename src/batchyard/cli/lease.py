@@ -66,8 +66,8 @@ def _row(lease: "Lease") -> list[object]:
     ran = shown_duration(lease.has_run(time.time())) + (
         f" of {shown_duration(lease.duration)}" if lease.duration else ""
     )
-    reasons = [lease.why, lease.cause * (lease.state in ("suspended", "stopped", "failed"))]
-    why = "; ".join(filter(None, reasons)) or "watch has yet to look at it" * (lease.state == "waiting")
+    unasked = {"waiting": "watch has yet to look at it", "starting": "", "running": ""}
+    why = lease.why or unasked.get(lease.state, lease.cause)
     state = lease.state + ", ending" * bool(lease.ending)
     kind = "interactive" if lease.interactive else "batch"
     return [

@@ -1,12 +1,11 @@
 """Takes away the machines of leases that have ended or were stopped, and those that have died or belong to none."""
 
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 
-from batchyard.batch.monitor import Snapshot
-from batchyard.batch.protocol import OURS
+from batchyard.batch.protocol import OURS, Job
 from batchyard.converge.compare import Change
 from batchyard.leases.book import Book, Lease, Shelf
 from batchyard.leases.fleets import fleet_at
@@ -16,9 +15,10 @@ from batchyard.lifecycle.carry import carry_out
 from batchyard.lifecycle.decide import decide
 from batchyard.lifecycle.drain import drain, write_off
 from batchyard.lifecycle.elastic import intend
-from batchyard.lifecycle.live import LiveCluster
+from batchyard.lifecycle.live import AT_ONCE, LiveCluster
 from batchyard.lifecycle.outcome import MACHINE, Outcome
 from batchyard.model.schema import shown_duration
+from batchyard.tasks import each
 
 MOST_FAILURES = 3
 _END = "end its lease"
@@ -36,35 +36,44 @@ class Chores:
         return any(vars(self).values())
 
 
-def _why_void(live: LiveCluster, lease: Lease, now: Snapshot) -> str:
+def _unsaved(live: LiveCluster, book: Book) -> set[str]:
+    def is_saved(node: str) -> bool:
+        return fleet_at(live, live.sites.site_of(node)).is_saved(node)
+
+    nodes = [node for lease in book.leases if lease.state == "suspended" for node in lease.nodes]
+    nodes = [node for node in nodes if node in live.blueprint.leased and live.state(node) == "stopped"]
+    return {node for node, saved in zip(nodes, each(nodes, is_saved, AT_ONCE), strict=True) if not saved}
+
+
+def _why_void(live: LiveCluster, lease: Lease, jobs: Mapping[str, Job], unsaved: Collection[str]) -> str:
     """Of a suspended lease."""
     for node in lease.nodes:
-        if (state := live.state(node)) == "absent" or node not in live.blueprint.leased:
+        if live.state(node) == "absent" or node not in live.blueprint.leased:
             return f"{node} is gone"
-        if state == "stopped" and not fleet_at(live, live.sites.site_of(node)).is_saved(node):
+        if node in unsaved:
             return f"{node} was not saved"
     # It would go on in the saved machine too.
-    if again := [job.id for job in now.jobs if job.id in lease.paused and set(lease.nodes).isdisjoint(job.nodes)]:
+    if again := [name for name in lease.paused if name in jobs and set(lease.nodes).isdisjoint(jobs[name].nodes)]:
         return f"the scheduler has queued job {again[0]} again"
     if lease.failures >= MOST_FAILURES:
         return lease.cause
     longest = live.sites.of(lease.nodes[0]).site.leases.longest_suspension
     if time.time() - lease.since > longest:
         return f"it was suspended for over {shown_duration(longest)}"
-    return "it has ended" if lease.ending and all(job.id not in lease.paused for job in now.jobs) else ""
+    return "it has ended" if lease.ending and jobs.keys().isdisjoint(lease.paused) else ""
 
 
 def chores(live: LiveCluster, book: Book, busy: Collection[str] = ()) -> Chores:
     """The book must be newer than the look at the site. Leases with a node that is `busy` are left alone."""
     found, now, leaving = Chores(), live.monitor.look(max_age=5).fresh(), set(live.record.leaving)
-    running = []
+    running, jobs, unsaved = [], {job.id: job for job in now.jobs}, _unsaved(live, book)
     for lease in (lease for lease in book.leases if set(lease.nodes).isdisjoint(busy)):
         known = [node for node in lease.nodes if live.state(node) != "unknown"]
         is_over = lease.duration is not None and lease.has_run(time.time()) >= lease.duration
         found.expired += [lease.id] * (is_over and not lease.ending)
         why = {"starting": "its start was cut short", "stopped": lease.cause}.get(lease.state, "")
         why = "it was cancelled" if lease.ending == "now" else why
-        why = why or (_why_void(live, lease, now) if lease.state == "suspended" else "")
+        why = why or (_why_void(live, lease, jobs, unsaved) if lease.state == "suspended" else "")
         if why or lease.state == "stopped" or ((lease.ending or is_over) and not lease.nodes):
             if known or not lease.nodes:
                 found.void[lease.id] = why

@@ -50,10 +50,12 @@ class Steward:
         self._live.look()
         if found := self._chores():
             outcome = clear(self._live, self._shelf, found)
-            yield Deed("clear", None, list(outcome.changed), outcome=outcome)
+            why = "; ".join(f"lease {number}: {cause}" for number, cause in found.void.items() if cause)
+            gone = [node for node in (*found.doomed, *found.leaving) if self._live.state(node) == "absent"]
+            yield Deed("clear", None, gone, why, outcome=outcome)
 
     def _admit(self, admitted: Admission) -> Iterator[Deed]:
-        """Pool by pool, so that one whose machines cannot be made fails no other."""
+        """Pool by pool, so that one whose machines cannot be made fails no other. Resuming is quicker, and goes first."""
         slots, batches = self._live.blueprint.slots, dict[tuple[bool, str], list[Lease]]()
         for lease in self._shelf.last.queue:
             if lease.id in admitted.hosts:
@@ -63,7 +65,7 @@ class Steward:
         with ExitStack() as stack:
             for site, lookout in self._guard.lookouts.items():
                 stack.enter_context(lookout.expecting(each for each in shapes if slots[each.node].site.name == site))
-            for (is_asleep, _), leases in batches.items():
+            for (is_asleep, _), leases in sorted(batches.items(), key=lambda batch: not batch[0][0]):
                 began = time.monotonic()
                 teams = {lease.id: lease.nodes if is_asleep else tuple(admitted.hosts[lease.id]) for lease in leases}
                 outcome = self._resume(leases) if is_asleep else self._start({n: admitted.hosts[n] for n in teams})
