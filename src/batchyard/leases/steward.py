@@ -55,7 +55,7 @@ class Steward:
             yield Deed("clear", None, gone, why, outcome=outcome)
 
     def _admit(self, admitted: Admission) -> Iterator[Deed]:
-        """Pool by pool, so that one whose machines cannot be made fails no other. Resuming is quicker, and goes first."""
+        """Pool by pool, so that one that fails spoils no other. Resuming is quicker, and goes first."""
         slots, batches = self._live.blueprint.slots, dict[tuple[bool, str], list[Lease]]()
         for lease in self._shelf.last.queue:
             if lease.id in admitted.hosts:
