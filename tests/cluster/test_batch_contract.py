@@ -61,7 +61,7 @@ def test_a_paused_job_keeps_its_worker_and_goes_on(site):
     for _ in range(2):
         site.batch.pause([job])
     eventually(lambda: "T" in site.on("worker-1", "ps -o state= -u alice"))
-    assert site.job(job).nodes == ("worker-1",) and site.batch.workers()["worker-1"].has_jobs
+    assert site.job(job).nodes == ("worker-1",) and site.batch.runs_jobs(site.live.link("worker-1"))
     for _ in range(2):
         site.batch.pause([job], paused=False)
     site.finish("paused")

@@ -191,3 +191,18 @@ def test_a_tight_limit_is_kept_by_a_stop_and_a_dead_node_is_replaced(farm):
         yard.virsh("destroy", f"demo-{node}", host=yard.nodes("host")[node])
         eventually(lambda: len(farm.notes("stopped")) == 3, 400)
         farm.finish("stopped")
+
+
+def test_a_guest_makes_way_after_its_pool_is_renamed_and_its_lease_outlasts_that(farm):
+    yard, number = farm.yard, farm.request("1")
+    yard.batchyard("watch", "--once")
+    (node,) = farm.lease(number)["nodes"]
+    host, inventory = yard.nodes("host")[node], yard.folder / yard.inventory
+    declared = inventory.read_text()
+    inventory.write_text(declared.replace('"worker"', '"lent"'))
+    assert "no leased pool now" in yard.batchyard("lease", "list").stderr
+    farm.lend("6s")
+    with farm.owner(host):
+        assert {"node": node, "action": "stop"} in yard.json("watch", "--once")["actions"]
+    inventory.write_text(declared)
+    assert farm.lease(number)["state"] == "waiting" and not any(map(farm.guests, LENT))

@@ -31,8 +31,8 @@ def found(terms, states, *, jobs=(JOB,), saved=True, worker="draining", leaving=
     return chores(live, Book(leases=[Lease(**lease | terms)]), busy)
 
 
-def void(why):
-    return Chores(void={1: why}, doomed=BOTH)
+def void(why, **more):
+    return Chores(void={1: why}, doomed=BOTH, **more)
 
 
 @pytest.mark.parametrize(
@@ -41,6 +41,7 @@ def void(why):
         ({}, "running running", {}, Chores()),
         ({}, "running unknown", {}, Chores()),
         ({}, "running stopped", {}, Chores(doomed=["w-2"])),
+        ({"since": 1, "seen": 2, "duration": 5}, "absent absent", {}, void("its machines were found off", off=[1])),
         ({}, "stopped stopped", {"busy": ["w-1"]}, Chores()),
         ({"nodes": ["w-1"]}, "running running", {}, Chores(leaving=["w-2"])),
         ({"state": "starting"}, "running absent", {}, void("its start was cut short")),

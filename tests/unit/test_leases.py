@@ -42,7 +42,10 @@ def wants(*counts):
 def test_the_queue_is_served_first_fit_and_whole():
     found = admit(farm(5, 7), wants(4, 2, 2, 1), SLOTS)
     assert {lease: len(hosts) for lease, hosts in found.hosts.items()} == {2: 2, 4: 1}
-    assert found.waiting[1] == "there is no room: hv1 has room for 2; hv2 has room for 1"
+    assert found.waiting[1].startswith("there is no room: hv1 has room for 2, and then has 0 cores left; hv2")
+    assert (
+        "never has a node's 12.0 cores" in admit(farm(0), [Want(1, "w", replace(LIKE, cpus=12), 1)], SLOTS).waiting[1]
+    )
     assert "its owner has lately used 8.0 cores" in admit(farm(1, peak=Load(8)), wants(1), SLOTS).waiting[1]
 
 

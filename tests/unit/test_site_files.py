@@ -46,6 +46,7 @@ class Provider(Containers):
         ("provider: ec2\nregion: eu-west-1\nnetwork: subnet-1", 'under "ssh_from"'),
         ("provider: ec2\nregion: eu-west-1\nnetwork: subnet-1\nssh_from: 192.0.2.1\npassword: x", 'key "password"'),
         (f"{LENT}[{{within: 1m}}]", "a policy needs a limit"),
+        (f"{LENT}[{{hosts: hv[12], cpu: 80%, within: 1m}}]", "in quotes"),
         (f"{LENT}[{{cpu: 80, within: 1m}}]", "needs a unit"),
         (f"{LENT}[{{cpu: 120%, within: 1m}}]", 'from "0%" to "100%"'),
         (f"{LENT}[{{network: 50M, within: 1m}}]", "is not a rate"),

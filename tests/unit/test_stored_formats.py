@@ -35,8 +35,9 @@ RECORD = """{"format": 1, "cluster": "c", "cluster_id": "i", "head": "h-1", "sub
 HOLDER = """{"format": 1, "cluster": "c", "cluster_id": "t", "who": "a@b", "doing": "up", "since": 1, "machine": "m",
     "pid": 2, "beat": 3}"""
 LEASES = """{"format": 1, "last_id": 7, "watched": 5, "leases": [{"id": 7, "pool": "w", "count": 2, "priority": 1,
-    "duration": 60, "interactive": true, "by": "a@b", "at": 1, "state": "suspended", "since": 2, "used": 1,
-    "cause": "c", "why": "w", "nodes": ["w-1"], "paused": ["9"], "ending": "drain", "failures": 1, "next_try": 3}],
+    "duration": 60, "interactive": true, "by": "a@b", "at": 1, "state": "suspended", "since": 2,
+    "cause": "c", "why": "w", "nodes": ["w-1"], "paused": ["9"], "ending": "drain", "failures": 1,
+    "seen": 2, "used": 1, "next_try": 3}],
     "sites": {"s": {"closures": {"hv1": {"until": 4, "seconds": 2}}, "rates": {"migrate": {"value": 9, "at": 1}}}}}"""
 FORMATS = [
     (book.parse, LEASES),

@@ -11,7 +11,7 @@ import typer
 from batchyard.cli.context import Inventory, Json, Yes, asking, cluster, seconds_of, write_json
 from batchyard.cli.display import show, table
 from batchyard.cli.start import conclude
-from batchyard.model.errors import listed, printable
+from batchyard.model.errors import InputError, listed, printable
 
 if TYPE_CHECKING:
     from batchyard.leases.book import Lease
@@ -22,7 +22,7 @@ app = typer.Typer(help="Run workers in the idle time of lent hypervisors.", no_a
 
 
 def _as_json(lease: "Lease") -> dict[str, object]:
-    fields = lease.model_dump(exclude={"used", "paused", "failures", "next_try"})
+    fields = lease.model_dump(exclude={"seen", "used", "paused", "failures", "next_try"})
     return fields | {"ending": bool(lease.ending), "has_run": lease.has_run(time.time())}
 
 
@@ -49,6 +49,7 @@ def request(
     """Queue a lease of N nodes, which start together."""
     with cluster(inventory) as live:
         from batchyard.leases import requests
+        from batchyard.model.schema import shown_duration
 
         seconds = None if duration is None else seconds_of(duration, "--duration")
         lease = requests.request(live, pool, count, priority=priority, duration=seconds, interactive=interactive)
@@ -56,7 +57,8 @@ def request(
     if json:
         write_json({"lease": _as_json(lease), "notes": notes})
     else:
-        print(f"Lease {lease.id} is queued. Follow it with: batchyard lease list")
+        lasts = f", to run for {shown_duration(seconds)}" if seconds else ""
+        print(f"Lease {lease.id} is queued{lasts}. Follow it with: batchyard lease list")
     _show_notes(notes)
 
 
@@ -66,8 +68,7 @@ def _row(lease: "Lease") -> list[object]:
     ran = shown_duration(lease.has_run(time.time())) + (
         f" of {shown_duration(lease.duration)}" if lease.duration else ""
     )
-    unasked = {"waiting": "watch has yet to look at it", "starting": "", "running": ""}
-    why = lease.why or unasked.get(lease.state, lease.cause)
+    why = lease.why or lease.cause * (lease.state not in ("starting", "running"))
     state = lease.state + ", ending" * bool(lease.ending)
     kind = "interactive" if lease.interactive else "batch"
     return [
@@ -101,7 +102,7 @@ def list_leases(inventory: Inventory = None, json: Json = False) -> None:
 
 @app.command()
 def cancel(
-    numbers: Annotated[list[int], typer.Argument(metavar="LEASE...", show_default=False)],
+    leases: Annotated[list[str], typer.Argument(metavar="LEASE...", show_default=False)],
     inventory: Inventory = None,
     now: Annotated[bool, typer.Option("--now", help="Interrupt running jobs, and queue them again.")] = False,
     yes: Yes = False,
@@ -111,10 +112,12 @@ def cancel(
     with cluster(inventory) as live:
         from batchyard.leases import requests
 
-        outcome = requests.cancel(live, numbers, now=now, confirm=asking(yes))
+        for word in (word for word in leases if not word.isdecimal()):
+            raise InputError(f'"{word}" is not the number of a lease; see: batchyard lease list')
+        outcome = requests.cancel(live, list(map(int, leases)), now=now, confirm=asking(yes))
     if json or outcome.changed or outcome.failures:
         conclude(live, outcome, json, "cancellation")
-    print(f"Cancelled: lease {listed(map(str, dict.fromkeys(numbers)))}.")
+    print(f"Cancelled: lease {listed(dict.fromkeys(leases))}.")
     _show_notes(outcome.notes)
 
 

@@ -3,8 +3,9 @@
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from math import inf
 
-from batchyard.leases.scene import Host, Load, Scene
+from batchyard.leases.scene import Host, Load, Scene, ceiling_of, claim_of
 from batchyard.model.errors import listed
 from batchyard.model.sites.policies import GAUGES, shown
 from batchyard.providers.placement import Room, copies, place
@@ -64,23 +65,23 @@ class _Queue:
         room, own = room.copy(), [shape for shape in shapes if shape.host in ("", room.host)]
         for fitting, shape in enumerate(own):
             if lack := room.lack(shape):
-                return (
-                    f"{room.host} has room for {fitting}"
-                    if fitting
-                    else f"{room.host} {self._taken(room, shape) or lack}"
-                )
+                if fitting:
+                    return f"{room.host} has room for {fitting}, and then {lack}"
+                return f"{room.host} {self._by_policy(room, shape) or lack}"
             room.give(shape)
         return ""
 
-    def _taken(self, room: Room, shape: Shape) -> str:
-        """Where the policy is what leaves too little."""
-        host = self._scene.hosts[room.host]
-        for gauge, needed, spare in zip(
-            GAUGES, (shape.cpus, shape.memory), host.spare(self._scene.margin), strict=False
-        ):
-            if spare < needed:
-                owner = shown(gauge, max(host.peak.of(gauge), host.owner.of(gauge)))
-                return f"can spare {shown(gauge, max(spare, 0))} (its owner has lately used {owner})"
+    def _by_policy(self, room: Room, shape: Shape) -> str:
+        """Where that is what leaves too little."""
+        host, margin = self._scene.hosts[room.host], self._scene.margin
+        ceiling, spare = ceiling_of(host.limits, margin), host.spare(margin)
+        for gauge, needed in zip(GAUGES, claim_of(shape), strict=True):
+            amounts = ceiling.of(gauge), max(spare.of(gauge), 0), max(host.peak.of(gauge), host.owner.of(gauge)), needed
+            most, left, owner, node = (shown(gauge, amount) if amount < inf else "" for amount in amounts)
+            if ceiling.of(gauge) < needed:
+                return f"never has a node's {node}, as its policy allows {most}"
+            if spare.of(gauge) < needed:
+                return f"can spare {left} of a node's {node} (its owner has lately used {owner})"
         return ""
 
     def start(self, want: Want) -> dict[str, str] | str:

@@ -35,6 +35,7 @@ class Lease(BaseModel):
     at: float = 0
     state: State = "waiting"  # "stopped" lasts until its machines are cleared away
     since: float = 0
+    seen: float = 0  # running, by watch
     used: float = 0  # seconds of running, before `since`
     cause: str = ""  # of its last stop, suspension or failure
     why: str = ""  # it waits, for all its nodes or for some
@@ -51,6 +52,12 @@ class Lease(BaseModel):
         now = time.time()
         self.used, self.state, self.since, self.why = self.has_run(now), state, now, ""
         self.cause = self.cause if cause is None else cause
+
+    def note_outage(self) -> None:
+        """The time since it was last seen does not count."""
+        ran = self.has_run(self.seen)
+        self.become("stopped", "its machines were found off")
+        self.used = ran
 
 
 class Closure(BaseModel):

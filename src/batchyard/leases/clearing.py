@@ -17,6 +17,7 @@ from batchyard.lifecycle.drain import drain, write_off
 from batchyard.lifecycle.elastic import intend
 from batchyard.lifecycle.live import AT_ONCE, LiveCluster
 from batchyard.lifecycle.outcome import MACHINE, Outcome
+from batchyard.model.errors import listed
 from batchyard.model.schema import shown_duration
 from batchyard.tasks import each
 
@@ -27,6 +28,7 @@ _END = "end its lease"
 @dataclass
 class Chores:
     expired: list[int] = field(default_factory=list)
+    off: list[int] = field(default_factory=list)
     void: dict[int, str] = field(default_factory=dict)  # leases that lose all their machines, and why
     doomed: list[str] = field(default_factory=list)  # machines that go now
     leaving: list[str] = field(default_factory=list)  # and those that go if they run no job
@@ -36,19 +38,32 @@ class Chores:
         return any(vars(self).values())
 
 
+def reasons(found: Chores, book: Book) -> dict[int, str]:
+    """Why each of these leases loses machines."""
+    why, dead, leaving = {}, set(found.doomed), set(found.leaving)
+    for lease in book.leases:
+        if lease.id in found.void:
+            why[lease.id] = found.void[lease.id]
+        elif off := [node for node in lease.nodes if node in dead]:
+            why[lease.id] = f"{listed(off)} was found off"
+        elif lease.id in found.expired or not leaving.isdisjoint(lease.nodes):
+            why[lease.id] = "it has ended, and each node goes when its jobs have"
+    return why
+
+
 def _unsaved(live: LiveCluster, book: Book) -> set[str]:
     def is_saved(node: str) -> bool:
         return fleet_at(live, live.sites.site_of(node)).is_saved(node)
 
     nodes = [node for lease in book.leases if lease.state == "suspended" for node in lease.nodes]
-    nodes = [node for node in nodes if node in live.blueprint.leased and live.state(node) == "stopped"]
+    nodes = [node for node in nodes if live.state(node) == "stopped"]
     return {node for node, saved in zip(nodes, each(nodes, is_saved, AT_ONCE), strict=True) if not saved}
 
 
 def _why_void(live: LiveCluster, lease: Lease, jobs: Mapping[str, Job], unsaved: Collection[str]) -> str:
     """Of a suspended lease."""
     for node in lease.nodes:
-        if live.state(node) == "absent" or node not in live.blueprint.leased:
+        if live.state(node) == "absent":
             return f"{node} is gone"
         if node in unsaved:
             return f"{node} was not saved"
@@ -63,9 +78,19 @@ def _why_void(live: LiveCluster, lease: Lease, jobs: Mapping[str, Job], unsaved:
     return "it has ended" if lease.ending and jobs.keys().isdisjoint(lease.paused) else ""
 
 
+def note_outages(live: LiveCluster, book: Book, busy: Collection[str] = ()) -> list[int]:
+    """In this copy of the book. Gives the running leases that have no machine left, as after `down`."""
+    running = [lease for lease in book.leases if lease.state == "running" and set(lease.nodes).isdisjoint(busy)]
+    off = [lease for lease in running if all(live.state(node) in ("stopped", "absent") for node in lease.nodes)]
+    for lease in off:
+        lease.note_outage()
+    return [lease.id for lease in off]
+
+
 def chores(live: LiveCluster, book: Book, busy: Collection[str] = ()) -> Chores:
     """The book must be newer than the look at the site. Leases with a node that is `busy` are left alone."""
-    found, now, leaving = Chores(), live.monitor.look(max_age=5).fresh(), set(live.record.leaving)
+    found = Chores(off=note_outages(live, book, busy))
+    now, leaving = live.monitor.look(max_age=5).fresh(), set(live.record.leaving)
     running, jobs, unsaved = [], {job.id: job for job in now.jobs}, _unsaved(live, book)
     for lease in (lease for lease in book.leases if set(lease.nodes).isdisjoint(busy)):
         known = [node for node in lease.nodes if live.state(node) != "unknown"]
@@ -95,6 +120,8 @@ def chores(live: LiveCluster, book: Book, busy: Collection[str] = ()) -> Chores:
 
 def _note_ends(found: Chores, book: Book) -> None:
     for lease in book.leases:
+        if lease.id in found.off and lease.state == "running":
+            lease.note_outage()
         if lease.id in found.expired:
             lease.ending = lease.ending or "drain"
         if lease.id in found.void and lease.nodes:

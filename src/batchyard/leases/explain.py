@@ -1,19 +1,19 @@
 """What `watch` would do about the leases now, and why. It changes nothing."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
 from math import inf
 
 from batchyard.leases.book import Shelf
-from batchyard.leases.clearing import chores
-from batchyard.leases.lookout import lookouts_of
+from batchyard.leases.clearing import chores, reasons
+from batchyard.leases.lookout import lookouts_of, needs_guard
 from batchyard.leases.relief import relieve
 from batchyard.leases.scene import Host, Scene, ceiling_of, total
-from batchyard.leases.wants import admission
+from batchyard.leases.wants import admission, room_for
 from batchyard.lifecycle.live import LiveCluster
-from batchyard.model.errors import InputError, listed
+from batchyard.model.errors import InputError
 from batchyard.model.sites.policies import GAUGES, Gauge
 
 
@@ -59,10 +59,11 @@ def _report(site: str, host: Host) -> HostReport:
     return HostReport(site, host.name, host.state, why, [guest.shape.node for guest in host.guests], *amounts)
 
 
-def _relief(scene: Scene) -> Iterator[Intent]:
+def _relief(scene: Scene, moving: Collection[str]) -> Iterator[Intent]:
     plan = relieve(scene, scene.violated, time.monotonic)
     for node, step in plan.moves.items():
-        yield Intent("migrate", step.lease, [node], f"{step.source} is above its limit", [step.goal], step.seconds)
+        why = f"{step.source} is above its limit" + "; a migration is under way" * (node in moving)
+        yield Intent("migrate", step.lease, [node], why, [step.goal], step.seconds)
     for action, steps in (("suspend", plan.suspend), ("stop", plan.stop)):
         for number, step in steps.items():
             nodes = [
@@ -74,10 +75,11 @@ def _relief(scene: Scene) -> Iterator[Intent]:
 
 def explain(live: LiveCluster) -> Explanation:
     """It reads the hosts for two seconds, so it takes a violation to have just begun."""
-    if not live.blueprint.leased:
+    if not needs_guard(live):
         raise InputError(f"{live.name} has no pool with leased=True")
     live.require_made()
-    book, scenes, hosts = (shelf := Shelf()).read(live.link(live.head)), {}, []
+    shelf, scenes, hosts = Shelf(), {}, []
+    shelf.read(live.link(live.head))
     with ExitStack() as stack:
         lookouts = lookouts_of(live, shelf)
         for lookout in lookouts.values():
@@ -89,19 +91,18 @@ def explain(live: LiveCluster) -> Explanation:
             lookout.await_readings()
             scenes[site] = scene = lookout.scene()
             hosts += [_report(site, host) for host in scene.hosts.values()]
-    actions = [intent for scene in scenes.values() for intent in _relief(scene)]
-    found, admitted = chores(live, book), admission(live, book, scenes)
-    for lease in book.queue:
+    actions = [intent for scene in scenes.values() for intent in _relief(scene, live.record.placement.moving)]
+    live.look()
+    found = chores(live, book := shelf.read(live.link(live.head)))
+    admitted, losing = admission(live, book, scenes), reasons(found, book)
+    leaving = {intent.lease for intent in actions if intent.action != "migrate"}
+    for lease in (lease for lease in book.queue if lease.id not in leaving):
         nodes, places = list(lease.nodes), admitted.hosts.get(lease.id)
-        if lease.id in found.void:
-            actions.append(Intent("clear", lease.id, nodes, found.void[lease.id], []))
+        if lease.id in losing:
+            actions.append(Intent("clear", lease.id, nodes, losing[lease.id], []))
         elif places is not None:
-            action, goals = "resume" if lease.state == "suspended" else "start", list(places.values())
-            actions.append(
-                Intent(action, lease.id, list(places), f"there is room on {listed(sorted(set(goals)))}", goals)
-            )
+            action, nodes = ("resume", nodes) if lease.state == "suspended" else ("start", list(places))
+            actions.append(Intent(action, lease.id, nodes, room_for(live, nodes, places), list(places.values())))
         elif lease.id in admitted.waiting:
             actions.append(Intent("wait", lease.id, nodes, admitted.waiting[lease.id], []))
-        elif lease.ending or lease.id in found.expired:
-            actions.append(Intent("drain", lease.id, nodes, "it has ended; each node goes when its jobs have", []))
     return Explanation(hosts, actions)

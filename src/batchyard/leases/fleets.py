@@ -9,5 +9,5 @@ if TYPE_CHECKING:
 
 
 def fleet_at(live: LiveCluster, site: str) -> "Fleet[Any]":
-    """Of a site that has a leased pool."""
+    """Of a site that has policies."""
     return cast("Fleet[Any]", live.sites.at(site))

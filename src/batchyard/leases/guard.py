@@ -60,6 +60,9 @@ class Guard:
     def _ask_the_head(self) -> None:
         def note(book: Book) -> None:
             book.watched = time.time()
+            for lease in book.leases:
+                if any(self.live.state(node) == "running" for node in lease.nodes):
+                    lease.seen = book.watched
 
         with suppress(BatchyardError):  # each cycle tells of a head that is away
             self.shelf.edit(self.live.link(self.live.head), note)

@@ -39,7 +39,7 @@ class Errand:
 class Lookout:
     def __init__(self, live: LiveCluster, site: str, shelf: Shelf) -> None:
         self._live, self._shelf, self.fleet = live, shelf, fleet_at(live, site)
-        self.meters = {host: Meter(live, site, host) for host in self.fleet.site.lent}
+        self.meters = {host: Meter(live, site, host, self._is_guest) for host in self.fleet.site.lent}
         self.errands: dict[str, Errand] = {}
         self.pinned: dict[str, str] = {}  # nodes whose migration has failed, and why
         self._coming: dict[str, Shape] = {}
@@ -48,6 +48,9 @@ class Lookout:
         self._jobs: dict[str, tuple[Job, float]] = {}  # and when each was first seen
         self._strays: dict[str, int] = {}  # a number in place of a lease's
         self._retries: dict[str, Task[None]] = {}
+
+    def _is_guest(self, node: str) -> bool:
+        return node in self._live.blueprint.leased or any(node in lease.nodes for lease in self._shelf.last.leases)
 
     def close(self) -> None:
         for meter in self.meters.values():
@@ -63,7 +66,8 @@ class Lookout:
         for host in hosts.silent.keys() - self.meters.keys():
             if host not in self._retries or self._retries[host].wait(0):
                 self._retries[host] = Task(partial(hosts.try_again, host))
-        running = live.blueprint.leased.intersection(live.running)
+        running = [node for node in live.running if live.observation.machines[node].host in self.meters]
+        running = list(filter(self._is_guest, running))
         self._rooms = [room for room in self.fleet.rooms(running) if room.lent]
         with suppress(BatchyardError):  # as while another writer makes a volume
             self._lacking = self.fleet.images_to_copy([live.observation.machines[node].tags for node in running])
@@ -134,9 +138,10 @@ class Lookout:
         here = self.meters[name].readings.guests
         coming = [(shape, Load()) for shape in self._coming.values() if shape.host == name and shape.node not in here]
         coming += [(errand.guest.shape, errand.guest.load) for errand in errands if errand.goal == name]
-        for shape in (*(guest.shape for guest in host.guests), *(shape for shape, _ in coming)) if room else ():
-            assert room
-            room.give(replace(shape, disk=self._live.blueprint.slots[shape.node].pool.disk))
+        for shape in (*(guest.shape for guest in host.guests), *(shape for shape, _ in coming)):
+            if room:  # with its disk, though a move on shared storage takes none
+                profile = self._live.blueprint.slots.get(shape.node)
+                room.give(replace(shape, disk=profile.pool.disk) if profile else shape)
         return replace(
             host,
             room=room or host.room,
@@ -159,7 +164,9 @@ class Lookout:
             return "it is not ready"
         if not self.errands.keys().isdisjoint(lease.nodes):
             return "one of its nodes is migrating"
-        return next((blueprint.slots[node].cannot_sleep for node in lease.nodes if node in blueprint.slots), "")
+        if not blueprint.leased.issuperset(lease.nodes):
+            return "the inventory no longer has its nodes as leased"
+        return blueprint.slots[lease.nodes[0]].cannot_sleep
 
     def _stakes(self, guests: Iterable[Guest], owners: Mapping[str, Lease]) -> dict[int, Stake]:
         now, work = time.monotonic(), defaultdict[int, float](float)
@@ -187,7 +194,16 @@ class Lookout:
         return Scene(hosts, stakes, *rates, site.leases.margin, site.placement, bool(self.errands))
 
 
+def _lent(live: LiveCluster) -> dict[str, Collection[str]]:
+    return {name: hosts for name, site in live.blueprint.sites.items() if (hosts := getattr(site, "lent", ()))}
+
+
+def needs_guard(live: LiveCluster) -> bool:
+    """A lease's machines make way also after their pool has left the inventory."""
+    lent = {host for hosts in _lent(live).values() for host in hosts}
+    return bool(live.blueprint.leased) or any(machine.host in lent for machine in live.observation.machines.values())
+
+
 def lookouts_of(live: LiveCluster, shelf: Shelf) -> dict[str, Lookout]:
-    """For each site that has a leased pool. The caller closes them."""
-    sites = dict.fromkeys(profile.site.name for profile in live.blueprint.profiles if profile.pool.leased)
-    return {site: Lookout(live, site, shelf) for site in sites}
+    """For each site that has policies. The caller closes them."""
+    return {site: Lookout(live, site, shelf) for site in _lent(live)}

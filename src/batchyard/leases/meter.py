@@ -1,6 +1,7 @@
 """Reads one lent host, again and again."""
 
 import time
+from collections.abc import Callable
 
 from batchyard.leases.fleets import fleet_at
 from batchyard.leases.readings import Readings, Sample
@@ -15,8 +16,8 @@ _ANSWER_SECONDS = 15
 
 
 class Meter:
-    def __init__(self, live: LiveCluster, site: str, host: str) -> None:
-        self._fleet, self._host, self._leased = fleet_at(live, site), host, live.blueprint.leased
+    def __init__(self, live: LiveCluster, site: str, host: str, is_guest: Callable[[str], bool]) -> None:
+        self._fleet, self._host, self._is_guest = fleet_at(live, site), host, is_guest
         self._cluster_id, policies = live.sites.id_at(live.record, site), self._fleet.site.lent[host]
         self._interval: float = min(max(min(each.within for each in policies) / 20, _QUICKEST), _SLOWEST)
         self._gauge: Gauge | None = None
@@ -29,7 +30,7 @@ class Meter:
         self._gauge = self._gauge or self._fleet.gauge(self._host)
         totals, at = self._gauge.read(), time.monotonic()
         guests = self._fleet.hosts.all[self._host].guests(self._cluster_id)
-        return Sample(at, totals, {node: usage for node, usage in guests.items() if node in self._leased})
+        return Sample(at, totals, {node: usage for node, usage in guests.items() if self._is_guest(node)})
 
     def _keep_reading(self) -> None:
         hosts, silence = self._fleet.hosts, f"{self._host} did not tell its load in {_ANSWER_SECONDS} s"

@@ -7,7 +7,7 @@ from typing import Any
 
 from batchyard.leases.admission import Want, admit
 from batchyard.leases.book import Book, Lease, Shelf
-from batchyard.leases.clearing import chores, clear
+from batchyard.leases.clearing import chores, clear, note_outages
 from batchyard.leases.fleets import fleet_at
 from batchyard.leases.guard import REFRESH_SECONDS
 from batchyard.leases.scene import Host, Scene, limits_of
@@ -50,9 +50,8 @@ def request(
 ) -> Lease:
     """Put it in the queue, which `watch` serves. `duration` is in seconds of running."""
     if not (declared := pool_named(live, pool)).leased:
-        raise InputError(
-            f"{declared.source.at()}: pool {pool} is not leased. Give it leased=True, or use: batchyard scale"
-        )
+        others = listed(each.name for each in live.blueprint.cluster.pools if each.leased) or "none"
+        raise InputError(f"pool {pool} is not leased (the pools with leased=True: {others})")
     if not 1 <= count <= declared.count[1]:
         raise InputError(
             f"a lease of pool {pool} has from 1 to {declared.count[1]} nodes, by its count, and not {count}"
@@ -82,6 +81,14 @@ def leases(live: LiveCluster) -> tuple[list[Lease], list[str]]:
     """In the queue's order, and notes."""
     live.require_made()
     book, notes = Shelf().read(live.link(live.head)), []
+    note_outages(live, book)
+    pools = {pool.name for pool in live.blueprint.cluster.pools if pool.leased}
+    for lease in book.leases:
+        if lease.pool not in pools:
+            notes.append(
+                f"Lease {lease.id} is of {lease.pool}, which is no leased pool now. Declare that, or cancel it."
+            )
+        lease.why = lease.why or "watch has yet to look at it" * (lease.state == "waiting")
     if book.leases and (silence := time.time() - book.watched) > 3 * REFRESH_SECONDS:
         since = f" for {shown_duration(silence)}" if book.watched else ""
         notes.append(f"No watch has run{since}. Until one does, no lease starts and none makes way: batchyard watch")

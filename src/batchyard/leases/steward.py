@@ -8,10 +8,10 @@ from functools import partial
 
 from batchyard.leases.admission import Admission
 from batchyard.leases.book import Book, Lease
-from batchyard.leases.clearing import Chores, chores, clear
+from batchyard.leases.clearing import Chores, chores, clear, reasons
 from batchyard.leases.guard import Guard
 from batchyard.leases.usher import Deed
-from batchyard.leases.wants import admission, like
+from batchyard.leases.wants import admission, like, room_for
 from batchyard.lifecycle import machines
 from batchyard.lifecycle.carry import carry_out
 from batchyard.lifecycle.decide import decide
@@ -49,8 +49,8 @@ class Steward:
     def _clear(self) -> Iterator[Deed]:
         self._live.look()
         if found := self._chores():
+            why = "; ".join(f"lease {number}: {cause}" for number, cause in reasons(found, self._shelf.last).items())
             outcome = clear(self._live, self._shelf, found)
-            why = "; ".join(f"lease {number}: {cause}" for number, cause in found.void.items() if cause)
             gone = [node for node in (*found.doomed, *found.leaving) if self._live.state(node) == "absent"]
             yield Deed("clear", None, gone, why, outcome=outcome)
 
@@ -72,7 +72,8 @@ class Steward:
                 for number, nodes in teams.items():
                     own = {node: error for node, error in outcome.failures.items() if node in (*nodes, self._live.head)}
                     seconds, told = time.monotonic() - began, replace(outcome, failures=own)
-                    yield Deed("wake" if is_asleep else "lease", number, list(nodes), seconds=seconds, outcome=told)
+                    why = room_for(self._live, nodes, admitted.hosts[number])
+                    yield Deed("resume" if is_asleep else "start", number, list(nodes), why, seconds, told)
                     outcome = Outcome(failures=outcome.failures)
             for lookout in self._guard.lookouts.values():
                 for host in lookout.meters.keys() & {host for _, host in places}:

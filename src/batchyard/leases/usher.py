@@ -66,6 +66,8 @@ class Usher:
         places |= {node: (errand.guest, errand.source) for node, errand in errands.items()}
         steps = [*plan.moves.values(), *plan.suspend.values(), *plan.stop.values()]
         causes = {name: (host := scene.hosts[name]).violation(host.violated[0]) for name in {s.source for s in steps}}
+        for cause in causes.values():
+            self._tell(Deed("violation", None, [], cause))
         for node, step in plan.moves.items():
             errands[node] = errand = Errand("migrate", *places[node], step.goal, now + step.seconds)
             patience = 0 if scene.stakes[step.lease].sleepless else self._sleep_seconds(scene, step.source)

@@ -1,19 +1,24 @@
 """What the book's leases ask of the lent hosts now, and what they would get."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from batchyard.leases.admission import Admission, Want, admit
 from batchyard.leases.book import Book
 from batchyard.leases.scene import Scene
 from batchyard.lifecycle.live import LiveCluster
 from batchyard.model.cluster import Pool
+from batchyard.model.errors import listed
 from batchyard.model.schema import shown_duration
 from batchyard.providers.protocol import Shape
 
 
 def like(pool: Pool) -> Shape:
     return Shape("", "", pool.cpus, pool.memory, pool.disk, {}, pool.group, pool.gpus)
+
+
+def room_for(live: LiveCluster, nodes: Iterable[str], places: Mapping[str, str]) -> str:
+    return f"there is room on {listed(sorted({places.get(node) or live.lent_host(node) for node in nodes}))}"
 
 
 def admission(live: LiveCluster, book: Book, scenes: Mapping[str, Scene]) -> Admission:

@@ -104,6 +104,8 @@ def summary_lines(live: LiveCluster, outcome: Outcome, command: str = "") -> Ite
     if users and live.blueprint.batch_system:
         entrance = next((name for name, node in live.topology.nodes.items() if "login" in node.roles), live.head)
         steps[f"ssh {entrance} --user {users[0]}"] = "log in to submit jobs"
+    if live.blueprint.leased:
+        steps |= {"lease request POOL N": "ask for workers", "watch": "start leases, and keep the hosts' policies"}
     if served := pages(live):
         steps["open"] = f"see {served[0][1].name}"
     steps["down"] = "remove the machines, keep the data"

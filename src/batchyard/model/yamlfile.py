@@ -22,9 +22,9 @@ def read_yaml(file: Path) -> tuple[Any, Source]:
     try:
         tree = yaml.compose(file.read_bytes(), yaml.SafeLoader)
     except yaml.MarkedYAMLError as error:
-        raise InputError(
-            f"{name}:{error.problem_mark.line + 1 if error.problem_mark else 1}: {error.problem}"
-        ) from None
+        row = error.problem_mark.line + 1 if error.problem_mark else 1
+        hint = "; put a value that has [ or * in quotes" * any(word in str(error) for word in ("got '['", "an alias"))
+        raise InputError(f"{name}:{row}: {error.problem}{hint}") from None
     except yaml.reader.ReaderError as error:
         raise InputError(f"{name}: not UTF-8 text ({error.reason} at position {error.position})") from None
     except RecursionError:

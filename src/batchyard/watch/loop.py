@@ -11,6 +11,7 @@ from pathlib import Path
 
 from batchyard.batch.monitor import Snapshot
 from batchyard.leases.guard import Guard
+from batchyard.leases.lookout import needs_guard
 from batchyard.leases.steward import Steward
 from batchyard.leases.usher import Deed
 from batchyard.lifecycle.deploys import load_deploys
@@ -103,13 +104,13 @@ class Watch:
         cluster_id, guard = live.require_made().cluster_id, self._guard
         if guard and guard.is_idle and guard.is_for != (live.digest, cluster_id):
             self.close()
-        if live.blueprint.leased and not self._guard:
+        if not self._guard and needs_guard(live):
             self._guard = Guard(live, lambda deed: self._tell_deed(deed, self._deeds))
         if self._guard and last:
             self._guard.settle()
 
     def _serve_leases(self, live: LiveCluster, cycle: Cycle) -> None:
-        if self._guard and not cycle.stale and self._guard.is_for[0] == live.digest:
+        if self._guard and self._guard.is_for[0] == live.digest and live.blueprint.batch_system and not cycle.stale:
             for deed in Steward(live, self._guard).serve():
                 self._tell_deed(deed, cycle)
 
