@@ -17,7 +17,6 @@ from pathlib import Path
 from batchyard.providers.lab.client import Lab
 from timing import BIN, REPOSITORY, destroy, scratch_home
 
-WORKERS = 40
 INVENTORY = """from batchyard import Cluster, Pool
 cluster = Cluster(name="wide", site="containers", pools=[{pools}], attributes={attributes})
 {groups}, = cluster.groups()
@@ -32,7 +31,7 @@ from batchyard import api
 with api.LiveCluster(api.read_inventory(sys.argv[1])) as live:
     sys.exit(bool(api.up(live).failures))
 """
-HANGING = "worker-7"
+HANGING = "worker-2"
 SHAPES = {
     "plain": {},
     "2,000 users": {"users": 2000},
@@ -46,8 +45,8 @@ SHAPES = {
 class Project:
     """A head and its workers. The pool `few` has the large file, and is rebuilt, scaled and upgraded."""
 
-    def __init__(self, folder, users=1, roles=0, pools=2, file=0, hangs=False):
-        self.folder, self.inventory, self.hangs = folder, folder / "wide.py", hangs
+    def __init__(self, folder, workers, users=1, roles=0, pools=2, file=0, hangs=False):
+        self.folder, self.inventory, self.hangs, self._workers = folder, folder / "wide.py", hangs, workers
         self._users, self._pools = {f"user{number}": {} for number in range(users)}, pools
         self._roles = ["slurm_worker", "ganglia_agent", *(f"role{number}" for number in range(roles))]
         self._write("large", os.urandom(1 << 20) * file or b"small")
@@ -65,7 +64,7 @@ class Project:
         others = ["worker", *(f"pool{chr(97 + n // 26)}{chr(97 + n % 26)}" for n in range(self._pools - 2))]
         rows = ['Pool("head", roles=["slurm_server", "ganglia_collector"])']
         rows += [f'Pool("few", roles={[*self._roles, "large"]}, count=(1, 2), memory="{memory}")']
-        rows += [f'Pool("{name}", roles={self._roles}, count={(WORKERS - 1) // len(others)})' for name in others]
+        rows += [f'Pool("{name}", roles={self._roles}, count={(self._workers - 1) // len(others)})' for name in others]
         attributes, groups = {"users": self._users, "ganglia": {"port": port}}, ", ".join(["head", "few", *others])
         self.inventory.write_text(INVENTORY.format(pools=", ".join(rows), attributes=attributes, groups=groups))
 
@@ -135,10 +134,12 @@ def commands(project):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=SHAPES, nargs="+", default=SHAPES)
+    parser.add_argument("--workers", type=int, default=40)
+    given = parser.parse_args()
     with scratch_home() as scratch:
-        for number, name in enumerate(parser.parse_args().only):
-            print(f"Seconds on {WORKERS + 1} containers: {name}")
-            project = Project(scratch / str(number), **SHAPES[name])
+        for number, name in enumerate(given.only):
+            print(f"Seconds on {given.workers + 1} containers: {name}")
+            project = Project(scratch / str(number), given.workers, **SHAPES[name])
             try:
                 project.batchyard("image build")
                 for title, seconds in commands(project):
