@@ -7,6 +7,8 @@ monkey.patch_all()
 from batchyard.backup.restic import Repository
 from batchyard.backup.restore import restore
 from batchyard.backup.save import backup
+from batchyard.campaigns.entrance import as_member, by_login
+from batchyard.campaigns.run import Order, Run
 from batchyard.leases.explain import explain as explain_leases
 from batchyard.leases.requests import cancel as cancel_leases
 from batchyard.leases.requests import leases
@@ -32,11 +34,15 @@ from batchyard.watch.loop import Watch
 
 __all__ = [
     "LiveCluster",
+    "Order",
     "Repository",
+    "Run",
     "Watch",
+    "as_member",
     "backup",
     "bench_cpu",
     "bench_storage",
+    "by_login",
     "cancel_leases",
     "check_site",
     "down",

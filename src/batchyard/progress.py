@@ -10,7 +10,7 @@ class Progress:
     """Plain lines on stderr. Terminals and pyinfra have their own kinds."""
 
     def __init__(self) -> None:
-        self._start = time.monotonic()
+        self._start, self._counted = time.monotonic(), -8.0
 
     @property
     def elapsed(self) -> float:
@@ -23,6 +23,12 @@ class Progress:
     def step(self, subject: str, text: str, *, last: bool = False) -> None:
         """Show what a node or an image is busy with or, with `last`, how it ended."""
         self.say(f"[{self.elapsed:5.1f}s] {subject}: {text}")
+
+    def count(self, text: str, done: int, total: int, detail: str = "") -> None:
+        """Show how far one long piece of work has come. In a pipe, that is a line every ten seconds."""
+        if self.elapsed - self._counted >= 10:
+            self._counted = self.elapsed
+            self.step(text, f"{done:,} of {total:,}" + f", {detail}" * bool(detail))
 
     @contextmanager
     def paused(self) -> Iterator[None]:

@@ -1,11 +1,10 @@
 """HTCondor, through its commands on the head. Workers join by themselves, and each submit node has its own queue."""
 
-import json
 import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Collection, Mapping, Sequence
 
 from batchyard.batch.protocol import SILENT, Demand, Job, Submission, Worker, WorkerState, in_lots, is_enabled
+from batchyard.batch.replies import CONDOR_SUBMIT, Ad, ads, short_name
 from batchyard.model.errors import BatchyardError, last_lines
 from batchyard.model.schema import MIB
 from batchyard.recipes.htcondor import DOMAIN
@@ -30,29 +29,7 @@ head=$(condor_config_val FULL_HOSTNAME)
 ask
 others=$(condor_status -schedd -constraint "Machine != \\"$head\\"" -af Name)
 for name in $others; do ask -name "$name"; done"""
-# The script travels in the job's arguments, since the home may be full.
-_SUBMIT = """exec condor_submit -terse executable=/bin/sh "arguments=\\"-c 'echo $(base64 -w0)|base64 -d|sh'\\"" \\
-output="$0" "$@" -queue 1 </dev/null"""
 _TELL = 'for node; do :; done; timeout 20 condor_drain "$@" >&2 && echo "$node"; :'
-
-Ad = dict[str, Any]
-
-
-def _ads(text: str, command: str) -> Iterator[Ad]:
-    """From JSON lists, one after another. With no ad to show, a command prints no list at all."""
-    decoder, rest = json.JSONDecoder(), text.strip()
-    while rest:
-        try:
-            ads, end = decoder.raw_decode(rest)
-        except ValueError:
-            raise BatchyardError(f"cannot read the answer of {command}: {rest!r:.100}") from None
-        yield from ads
-        rest = rest[end:].lstrip()
-
-
-def _node(name: str) -> str:
-    """From a machine's or a slot's name, such as `slot1_2@worker-1.internal`."""
-    return name.rpartition("@")[2].partition(".")[0]
 
 
 def _demand(ad: Ad) -> Demand | None:
@@ -71,34 +48,34 @@ def _demand(ad: Ad) -> Demand | None:
 def parse_jobs(text: str, head: str) -> list[Job]:
     """A job's id is its number and its submit node, as in `12.0@head-1`."""
     jobs = []
-    for ad in _ads(text, "condor_q"):
+    for ad in ads(text, "condor_q"):
         host, number, _ = ad["GlobalJobId"].split("#")
-        queue = _node(host)
+        queue = short_name(host)
         job = Job(
             f"{number}@{queue}", ad["Owner"], "queued", queued_on="" if queue == head else queue, demand=_demand(ad)
         )
         if ad["JobStatus"] in _QUEUED:
             jobs.append(job)
         elif "RemoteHost" in ad or ad["JobStatus"] in _ON_A_WORKER:  # one that was removed may still be ending
-            nodes = (_node(ad["RemoteHost"]),) if "RemoteHost" in ad else ()
+            nodes = (short_name(ad["RemoteHost"]),) if "RemoteHost" in ad else ()
             jobs.append(job._replace(state="running", nodes=nodes))
     return jobs
 
 
 def parse_workers(text: str, now: int, jobs: Sequence[Job], head: str) -> dict[str, Worker]:
     """The collector's view lags, so the queues tell who has jobs. It adds those of a queue that it has yet to list."""
-    slots = list(_ads(text, "condor_status"))
+    slots = list(ads(text, "condor_status"))
     occupied = {node for job in jobs for node in job.nodes}
     occupied |= {
-        _node(ad["Machine"])
+        short_name(ad["Machine"])
         for ad in slots
-        if ad.get("Activity") != "Idle" and _node(ad.get("ClientMachine", head)) != head
+        if ad.get("Activity") != "Idle" and short_name(ad.get("ClientMachine", head)) != head
     }
     workers = dict.fromkeys(occupied, Worker("down", has_jobs=True, reason=SILENT, silent=True))
     for ad in slots:
         if ad.get("SlotType") == "Dynamic":
             continue
-        has_jobs = _node(ad["Machine"]) in occupied
+        has_jobs = short_name(ad["Machine"]) in occupied
         state: WorkerState = "busy" if has_jobs else "idle"
         reason = ""
         if now - ad["LastHeardFrom"] > _SILENT_SECONDS:
@@ -108,7 +85,7 @@ def parse_workers(text: str, now: int, jobs: Sequence[Job], head: str) -> dict[s
         elif ad.get("Unfit") != "":
             state, reason = "down", ad.get("Unfit", "it has not checked its file systems yet")
         features = frozenset(f"{ad.get('Pool', '')} {ad.get('BatchyardFeatures', '')}".split())
-        workers[_node(ad["Machine"])] = Worker(state, has_jobs, reason, reason == SILENT, features)
+        workers[short_name(ad["Machine"])] = Worker(state, has_jobs, reason, reason == SILENT, features)
     return workers
 
 
@@ -138,7 +115,7 @@ class HTCondor:
             job.piped_into(
                 "sh",
                 "-c",
-                _SUBMIT,
+                CONDOR_SUBMIT,
                 job.log,
                 f"error={job.log}",
                 f'requirements=Machine=="{job.node}.{DOMAIN}"'
@@ -146,6 +123,7 @@ class HTCondor:
                 else f'requirements=split(Machine, ".")[0]=="{job.node}"',
                 *options,
                 *job.options,
+                *("-queue", "1"),
             )
             for job in submissions
         ]
@@ -186,7 +164,9 @@ class HTCondor:
             return
         names = line("printf", "%s\\n", *(f"{node}.{DOMAIN}" for node in pending))
         tell = line("xargs", "-P16", "-n1", "sh", "-c", _TELL, "-", *options)
-        told = set(map(_node, self._head.script(f"{names} | {tell}", "drain workers", 120 + 2 * len(pending)).split()))
+        told = set(
+            map(short_name, self._head.script(f"{names} | {tell}", "drain workers", 120 + 2 * len(pending)).split())
+        )
         for _ in polls(_SETTLE_SECONDS, 0.3):
             view = self._view()
             if all(node not in view or (view[node].state == "draining") == wanted for node in told):

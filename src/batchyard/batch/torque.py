@@ -2,32 +2,22 @@
 
 import re
 from collections.abc import Collection, Mapping, Sequence
-from xml.etree import ElementTree
 
 from batchyard.batch.protocol import OURS, SILENT, Demand, Job, Submission, Worker, WorkerState, in_lots, is_enabled
+from batchyard.batch.replies import BOARD, elements
 from batchyard.model.errors import BatchyardError, last_lines
 from batchyard.ssh.link import Link, Shell, line
 
 _RUNNING = ("R", "E", "S")
 _HOME = "/run/torque-home"
-# A Torque that was built for NUMA lists `worker-1` by its one board, as `worker-1-0`. No node's own number is 0.
-_BOARD = "-0"
 # A job that forbids a second run is purged, as nothing else ends it while its worker is away.
 _RERUN = """qrerun -f "$0" || { qstat -f "$0" | grep -q 'Rerunable = False' && qdel -p "$0"; }"""
-
-
-def _elements(text: str, tag: str, command: str) -> list[ElementTree.Element]:
-    try:
-        # Torque passes on the control characters of a job's environment, which XML forbids.
-        return ElementTree.fromstring(re.sub(r"[\x00-\x08\x0b-\x1f\ufffe\uffff]", "", text).strip()).findall(tag)
-    except ElementTree.ParseError as error:
-        raise BatchyardError(f"cannot read the answer of {command} ({error}): {text!r:.100}") from None
 
 
 def parse_workers(text: str, mark: str = "") -> dict[str, Worker]:
     """From `pbsnodes -x`. The copy of the jobs in a node's status lags, so only its own list counts."""
     workers = {}
-    for node in _elements(text, "Node", "pbsnodes"):
+    for node in elements(text, "Node", "pbsnodes"):
         properties = frozenset(filter(None, node.findtext("properties", "").split(",")))
         if mark and mark not in properties:
             continue
@@ -64,7 +54,7 @@ def _demand(nodes: str, memory: str, queue: str) -> Demand:
 def parse_jobs(text: str) -> list[Job]:
     """From `qstat -x -t`."""
     jobs = []
-    for job in _elements(text, "Job", "qstat"):
+    for job in elements(text, "Job", "qstat"):
         name, user = job.findtext("Job_Id", ""), job.findtext("Job_Owner", "").partition("@")[0]
         demand = _demand(
             job.findtext("Resource_List/nodes") or "1", job.findtext("Resource_List/mem", ""), job.findtext("queue", "")
@@ -72,7 +62,7 @@ def parse_jobs(text: str) -> list[Job]:
         again = job.findtext("Rerunable") != "False"
         if (state := job.findtext("job_state")) in _RUNNING:
             hosts = [
-                slots.partition("/")[0].partition(".")[0].removesuffix(_BOARD)
+                slots.partition("/")[0].partition(".")[0].removesuffix(BOARD)
                 for slots in job.findtext("exec_host", "").split("+")
             ]
             jobs.append(Job(name, user, "running", tuple(dict.fromkeys(filter(None, hosts))), "", again, demand))
@@ -99,7 +89,7 @@ class Torque:
             said = last_lines(reply.err.decode(errors="replace"), 2)
             raise BatchyardError(f"{self._head.name} could not list Torque's nodes:\n{said}")
         workers = {} if reply.status else parse_workers(reply.text, self._mark)
-        self._listed = {name.removesuffix(_BOARD): name for name in workers}
+        self._listed = {name.removesuffix(BOARD): name for name in workers}
         return {node: workers[name] for node, name in self._listed.items()}
 
     def _names(self, nodes: Collection[str]) -> list[str]:

@@ -23,6 +23,7 @@ class TerminalProgress(Progress):
     def __init__(self) -> None:
         super().__init__()
         self._rows: dict[str, tuple[str, float, bool]] = {}
+        self._bar: tuple[str, int, int, str] | None = None
         self._live: Live | None = None
 
     def say(self, text: str) -> None:
@@ -30,7 +31,14 @@ class TerminalProgress(Progress):
             super().say(text)
 
     def step(self, subject: str, text: str, *, last: bool = False) -> None:
-        self._rows[subject] = text, self.elapsed, last
+        self._rows[subject], self._bar = (text, self.elapsed, last), None
+        self._draw()
+
+    def count(self, text: str, done: int, total: int, detail: str = "") -> None:
+        self._bar = text, done, total, detail
+        self._draw()
+
+    def _draw(self) -> None:
         if not self._live:
             from rich.console import Console
             from rich.live import Live
@@ -41,10 +49,15 @@ class TerminalProgress(Progress):
             self._live.start()
 
     def _table(self) -> "RenderableType":
+        from rich.progress_bar import ProgressBar
         from rich.table import Table
         from rich.text import Text
 
         table = Table.grid(padding=(0, 2))
+        if self._bar:
+            text, done, total, detail = self._bar
+            table.add_row(Text(text, "bold"), ProgressBar(total, done, width=20), f"{done:,}/{total:,}", Text(detail))
+            return table
         spinner = "⠋⠙⠹⠸⠼⠴⠦⠧⠇⠏"[int(self.elapsed * 4) % 10]
         shown = set(sorted(self._rows, key=lambda subject: self._rows[subject][2])[:_ROWS])
         for subject, (text, since, last) in self._rows.items():

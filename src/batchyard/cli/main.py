@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from batchyard.cli import bench, context, data, host, image, keep, lease, look, site, start, survey
+from batchyard.cli import bench, context, data, host, image, keep, layout, lease, look, run, site, start, survey
 
 app = typer.Typer(
     help="Batch clusters on demand, from declarative recipes.",
@@ -41,6 +41,8 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "restore": data.restore,
     "probe": survey.probe,
     "report": survey.report,
+    "run": run.run,
+    "layout": layout.layout,
 }
 for name, command in _COMMANDS.items():
     app.command(name)(command)

@@ -185,6 +185,11 @@ class Query:
             ) from None
         self._paths = paths.found
 
+    @property
+    def names(self) -> list[str]:
+        """The properties that it reads, by their first words."""
+        return list(dict.fromkeys(path[0] for path in self._paths.values()))
+
     def probes(self, known: Collection[str], others: Properties = DECLARED) -> set[str]:
         """Those that it reads. A name that is neither theirs nor among the other properties is refused."""
         needed = set()

@@ -7,7 +7,7 @@ from pydantic import Field
 from batchyard.model.checks import Listening, Succeeds
 from batchyard.model.errors import InputError, listed
 from batchyard.model.recipe import Yields, recipe
-from batchyard.model.resources import Command, Directory, Service, Template
+from batchyard.model.resources import Command, Directory, File, Package, Service, Template
 from batchyard.model.schema import matching
 from batchyard.model.view import CONTAINER_HOMES, DATA, PROOF_USER, STATE, NodeView
 from batchyard.recipes import nfs, sssd
@@ -48,6 +48,7 @@ def home(node: NodeView, settings: Settings) -> Yields:
     if "home" not in head.profile.recipes:
         raise InputError(f'{head.name} keeps the homes, so it needs the role "users" too')
     node.require_same(head, "home", ["source"])
+    yield Package("python3")  # for `batchyard run`
     if node.os.family == "el":
         yield from selinux_allows("use_nfs_home_dirs")
     if node.is_head:
@@ -89,6 +90,8 @@ def _serve(node: NodeView) -> Yields:
     groups = {name: group_of(node, name) for name in node.settings["users"].root} | {PROOF_USER: PROOF_USER}
     for name, group in groups.items():
         yield Directory(f"{HOMES}/{name}", owner=name, group=group, mode=0o700, once=True)
+    # `batchyard run` locks its bytes, to count all users' transfers.
+    yield File(f"{HOMES}/.batchyard-transfers", mode=0o666)
     if directory := sssd.settings_file(node):
         make = f"{sssd.SCRIPT} homes {HOMES}"
         yield Command("make the homes of the directory's users", run=make, on_change=[directory])

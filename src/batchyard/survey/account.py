@@ -25,14 +25,14 @@ def require_user(link: Link, user: str) -> None:
 class Account(Shell):
     """Its commands start in its home, with its login's PATH, whatever its own shell is and prints. Input is text."""
 
-    def __init__(self, link: Link, user: str = "") -> None:
-        self.name, self.host, self._link = link.name, link.host, link
+    def __init__(self, link: Shell, user: str = "") -> None:
+        self.name, self.host, self.link = link.name, link.host, link
         self._shell = f"exec {as_user(user)} --reset-env sh -l" if user else "exec sh -l"
 
     def run(self, command: str, stdin: bytes = b"", seconds: float | None = COMMAND_SECONDS) -> Reply:
         mark = secrets.token_hex(8).encode()
         call = f"cd && {line('exec', 'sh', '-c', command)}".encode()
-        reply = self._link.run(self._shell, b"echo %b; %b <<'%b'\n%b\n%b\n" % (mark, call, mark, stdin, mark), seconds)
+        reply = self.link.run(self._shell, b"echo %b; %b <<'%b'\n%b\n%b\n" % (mark, call, mark, stdin, mark), seconds)
         _, began, out = reply.out.partition(mark + b"\n")
         if not began:
             raise BatchyardError(

@@ -1,4 +1,4 @@
-"""Packs the agent with this machine's own Python. Nodes have none, and DB12's score depends on the one that runs it."""
+"""Packs the agent with this machine's own Python. DB12's score depends on the one that runs it."""
 
 import gzip
 import hashlib
@@ -15,6 +15,7 @@ from pathlib import Path
 from batchyard.archive import archive
 
 _AGENT = Path(__file__).with_name("agent.py")
+_PACKAGE = _AGENT.parent.parent
 # Some modules are imported only at their first use.
 _LIST = """import sys
 sys.path += sys.argv[1:]
@@ -49,10 +50,12 @@ def packed() -> Packed:
     assert spec and spec.origin
     db12 = Path(spec.origin).parent
     files = {"lib/agent.py": _AGENT} | {f"lib/db12/{name}": db12 / name for name in ("__init__.py", "benchmark.py")}
+    files |= {f"lib/batchyard/{name}": _PACKAGE / name for name in ("__init__.py", "streams.py")}
     command, mark = _THE_NODES, ""
     if (sys.platform, platform.machine()) == ("linux", "x86_64"):
         python = Path(sys.executable).resolve()
-        listing = subprocess.check_output([python, "-I", "-S", "-B", "-c", _LIST, db12.parent, _AGENT.parent])
+        places = _PACKAGE.parent, db12.parent, _AGENT.parent
+        listing = subprocess.check_output([python, "-I", "-S", "-B", "-c", _LIST, *places])
         folders, modules = (list(map(Path, names)) for names in json.loads(listing))
         for module in modules:
             top = max((folder for folder in folders if module.is_relative_to(folder)), key=lambda path: len(path.parts))

@@ -5,26 +5,26 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
+from batchyard.batch.arrays import ARRAYS
 from batchyard.batch.choose import ADAPTERS
-from batchyard.batch.protocol import Worker
+from batchyard.batch.protocol import Batch, Worker
 from batchyard.lifecycle import facts
 from batchyard.lifecycle.live import LiveCluster
 from batchyard.lifecycle.trial import job_options
 from batchyard.model.errors import BatchyardError, InputError, listed, unknown
 from batchyard.model.layout import in_natural_order
-from batchyard.model.query import Query
+from batchyard.model.query import PROBED, Query
 from batchyard.model.view import PROOF_USER
 from batchyard.probing.run import PROBE_SECONDS, Bundle
 from batchyard.probing.store import READINGS, Reading, Store
 from batchyard.progress import Progress
 from batchyard.project.probes import read_probes
+from batchyard.ssh.link import Shell
 from batchyard.survey.account import Account, require_user
 from batchyard.survey.compare import Difference, changes, outliers
 from batchyard.survey.jobs import ProbeJobs
 
 WAIT_SECONDS = 600
-# Slurm's own wrappers include a pbsnodes, so it comes first.
-_COMMANDS = {"slurm": "sbatch", "torque": "pbsnodes", "htcondor": "condor_submit"}
 
 
 @dataclass
@@ -106,13 +106,14 @@ def probe_by_jobs(
     return _kept(live, Survey(readings, off | jobs.failures))
 
 
-def _system_at(account: Account, named: str) -> str:
+def system_at(account: Shell, named: str) -> str:
+    """The batch system whose commands a login has."""
     if named and named not in ADAPTERS:
         raise InputError(unknown("batch system", named, ADAPTERS))
-    ask = "; ".join(f"! command -v {command} >/dev/null || echo {name}" for name, command in _COMMANDS.items())
-    if not (found := [name for name in account.script(ask, "name its commands").split() if named in ("", name)]):
-        commands = [command for name, command in _COMMANDS.items() if named in ("", name)]
-        raise InputError(f"a login at {account.name} finds none of these on its PATH: {listed(commands)}")
+    commands = {name: arrays.command for name, arrays in ARRAYS.items() if named in ("", name)}
+    ask = "; ".join(f"! command -v {command} >/dev/null || echo {name}" for name, command in commands.items())
+    if not (found := account.script(ask, "name its commands").split()):
+        raise InputError(f"a login at {account.name} finds none of these on its PATH: {listed(commands.values())}")
     return found[0]
 
 
@@ -123,9 +124,34 @@ def _pool_by_name(node: str) -> str:
 def _chosen(states: Mapping[str, Worker], names: str) -> list[str]:
     if not (query := Query(names)).words:
         raise InputError("at another's site, choose nodes by their names, as in 'wn1*,gpu-2'")
-    return query.select(
-        {node: {"name": node.partition(".")[0], "pool": _pool_by_name(node), "roles": ()} for node in states}
-    )
+    return query.select({node: _by_its_name(node) for node in states})
+
+
+def _by_its_name(node: str) -> dict[str, object]:
+    return {"name": node.partition(".")[0], "pool": _pool_by_name(node), "roles": ()}
+
+
+def _workers_at(account: Account, system: str) -> tuple[Batch, dict[str, Worker]]:
+    if (system := system_at(account, system)) == "htcondor":  # it knows its own queue by this name
+        account.host = account.script("condor_config_val HOSTNAME", "tell its name").strip()
+    states = (batch := ADAPTERS[system](account)).workers()
+    if system == "htcondor":  # only batchyard's own workers say that they are fit
+        states = {n: replace(w, state="idle") if w.state == "down" and not w.silent else w for n, w in states.items()}
+    return batch, states
+
+
+def properties_at(
+    account: Account, progress: Progress, project: Path, system: str, *, probed: bool
+) -> dict[str, dict[str, object]]:
+    """Of a login's workers. They are probed by jobs if the login has never done that."""
+    states, readings = _workers_at(account, system)[1], dict[str, Reading]()
+    if probed and not (readings := {each.node: each for each in account.store.read(READINGS)}):
+        readings = probe_site(account, progress, project, system=system).readings
+    if probed and (others := [node for node in states if node not in readings]):
+        progress.say(
+            f"note: `batchyard probe --login` has no answer of these, so they match no probe: {listed(others)}"
+        )
+    return {n: _by_its_name(n) | {PROBED: readings[n].results if n in readings else {}} for n in states}
 
 
 def probe_site(
@@ -140,15 +166,11 @@ def probe_site(
     wait: float = WAIT_SECONDS,
 ) -> Survey:
     """The workers of a batch system that is somebody else's. With no names, all that take jobs."""
-    bundle, system = Bundle(read_probes(project), seconds), _system_at(account, system)
-    if system == "htcondor":  # it knows its own queue by this name
-        account.host = account.script("condor_config_val HOSTNAME", "tell its name").strip()
-    states = (batch := ADAPTERS[system](account)).workers()
-    if system == "htcondor":  # only batchyard's own workers say that they are fit
-        states = {n: replace(w, state="idle") if w.state == "down" and not w.silent else w for n, w in states.items()}
+    bundle = Bundle(read_probes(project), seconds)
+    batch, states = _workers_at(account, system)
     usable = [node for node, worker in states.items() if worker.state in ("idle", "busy")]
     if not (nodes := usable if names is None else _chosen(states, names)):
-        raise BatchyardError(f"the {system} at {account.name} has no worker that takes jobs")
+        raise BatchyardError(f"the batch system at {account.name} has no worker that takes jobs")
     if names is None and len(usable) < len(states):
         progress.say(f"note: these take no jobs, and are left out: {listed(n for n in states if n not in usable)}")
     (jobs := ProbeJobs(batch, account, "", options, progress)).run(nodes, states, bundle, wait)

@@ -1,0 +1,223 @@
+"""One job: it takes its steps in order, and tells the steward of each through a file."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import tarfile
+import tempfile
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import suppress
+from itertools import groupby
+from pathlib import Path
+
+from batchyard.batch.arrays import node_of
+from batchyard.campaigns.onsite.folder import Folder, Row, append, is_there
+from batchyard.campaigns.onsite.tally import Kind
+from batchyard.campaigns.onsite.transfer import WrongContentError, check_in_place, fetch, publish
+from batchyard.streams import UnavailableError
+
+BEAT_SECONDS = 5
+_FAILURES_IN_A_ROW = 10  # after which it leaves its other steps to other jobs
+_LOG_BYTES, _SHOWN_BYTES = 1 << 20, 2000
+_FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM, signal.SIGHUP, signal.SIGBUS)
+_PLACES = re.compile(r"\{(input|output)\}")
+
+
+class StepError(Exception):
+    def __init__(self, kind: Kind, why: str) -> None:
+        super().__init__(why)
+        self.kind = kind
+
+
+def plain(name: str) -> str:
+    """A name that means nothing to a shell or to ROOT."""
+    return re.sub(r"[^A-Za-z0-9_.+-]", "_", name)[-200:]
+
+
+def spelt(command: list[str], inputs: list[Path], aliases: list[Path], output: Path) -> list[str]:
+    """Inside a longer word, which may be a script, an input goes by its plain alias."""
+    words: list[str] = []
+    for word in command:
+        if word == "{inputs}":
+            words += map(str, aliases)
+        else:
+            is_alone = re.fullmatch(r"([\w-]+=)?\{input\}", word)
+            values = {"input": str((inputs if is_alone else aliases)[0]), "output": str(output)}
+            words.append(_PLACES.sub(lambda found: values[found[1]], word))  # noqa: B023
+    return words
+
+
+def _in_background(work: Callable[[], list[Path]]) -> Future[list[Path]]:
+    future: Future[list[Path]] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()  # an executor's would hold up the exit
+    return future
+
+
+def _end_of(file: Path, count: int) -> bytes:
+    with file.open("rb") as opened:
+        opened.seek(max(0, file.stat().st_size - count))
+        return opened.read()
+
+
+class Job:
+    def __init__(self, path: Path, task: Row, scratch: Path) -> None:
+        self._path, self._task, self._scratch = path, task, scratch
+        self._work = path.parent.parent
+        self._folder, self._most = Folder(self._work.parent.parent), task["transfers"]
+        self._log, self._failures = scratch / "log", 0
+
+    def _say(self, event: str, **facts: object) -> None:
+        append(self._path.with_suffix(".events"), [{"event": event, "at": round(time.time(), 3), **facts}])
+
+    def run(self) -> None:
+        (self._scratch / "sandbox").mkdir()
+        with tarfile.open(self._work / f"{self._task['sandbox']}.tar") as tar:
+            tar.extraction_filter = lambda member, _: member  # the user's own
+            tar.extractall(self._scratch / "sandbox")
+        files = [list(steps) for _, steps in groupby(self._task["steps"], lambda step: step["inputs"])]
+        coming = _in_background(lambda: self._inputs(files[0][0]))
+        for at, steps in enumerate(files, 1):
+            (inputs := coming).exception()
+            if at < len(files):
+                coming = _in_background(lambda: self._inputs(files[at][0]))  # noqa: B023
+            for step in steps:
+                if self._failures >= _FAILURES_IN_A_ROW or self._folder.halt in ("cancel", "now"):
+                    return
+                self._take(step, inputs)
+            shutil.rmtree(self._scratch / f"in{steps[0]['key']}", ignore_errors=True)
+
+    def _inputs(self, step: Row) -> list[Path]:
+        (folder := self._scratch / f"in{step['key']}").mkdir()
+        if self._task["merging"]:
+            if lost := [path for path in step["inputs"] if not is_there(Path(path))]:
+                raise FileNotFoundError(f"{lost[0]} is gone")
+            return list(map(Path, step["inputs"]))
+        (source,) = step["inputs"]
+        if source.startswith("/") and not self._task["copy"]:
+            return [check_in_place(source, step["size"], step["sum"], self._most)]
+        return [fetch(source, step["size"], step["sum"], folder / step["name"], self._most)]
+
+    def _take(self, step: Row, inputs: Future[list[Path]]) -> None:
+        output, start = self._folder.top / step["output"], time.monotonic()
+        draft, here = self._work / "drafts" / f"{self._path.name}.{step['key']}", self._scratch / f"out{step['key']}"
+        self._log.write_bytes(b"")
+        try:
+            if is_there(output):
+                return self._say("found", key=step["key"])
+            try:
+                paths = inputs.result()
+            except OSError as error:
+                is_lasting = isinstance(
+                    error, (UnavailableError, FileNotFoundError, PermissionError, WrongContentError)
+                )
+                why = f"cannot read the input: {error.strerror or error}"
+                raise StepError("input" if is_lasting else "transfer", why) from None
+            here.mkdir()
+            if self._task["merging"]:  # its output may be larger than the scratch folder
+                draft.mkdir()
+                (here / "output").symlink_to(draft)
+            else:
+                (here / "output").mkdir()
+            made = self._make(step, paths, here)
+            size = publish(made, draft / made.name if self._task["merging"] else draft, output, self._most)
+            self._failures = 0
+            self._say("made", key=step["key"], bytes=size, seconds=round(time.monotonic() - start, 3))
+        except StepError as error:
+            self._fail(step, error.kind, str(error))
+        except OSError as error:
+            self._fail(step, "node", f"cannot store the output: {error}")
+        finally:
+            shutil.rmtree(here, ignore_errors=True)
+            shutil.rmtree(draft, ignore_errors=True) if draft.is_dir() else draft.unlink(missing_ok=True)
+        return None
+
+    def _fail(self, step: Row, kind: Kind, why: str) -> None:
+        self._failures += 1
+        kept = self._folder.hidden / "logs" / f"{self._path.name}.{step['key']}.log"
+        if log := _end_of(self._log, _LOG_BYTES):
+            with suppress(OSError):
+                kept.write_bytes(log)
+        shown = log[-_SHOWN_BYTES:].decode(errors="replace")
+        self._say("failed", key=step["key"], kind=kind, error=why, log=shown, log_file=str(kept) if log else "")
+
+    def _make(self, step: Row, inputs: list[Path], here: Path) -> Path:
+        command, output = self._task["commands"][step["analysis"]], here / "output" / plain(Path(step["output"]).name)
+        aliases = [here / f"input{number}" / plain(path.name) for number, path in enumerate(inputs)]
+        for alias, path in zip(aliases, inputs):
+            alias.parent.mkdir()
+            alias.symlink_to(path)
+        prints_it = not any("{output}" in word for word in command)
+        with self._log.open("ab") as log, output.open("wb") if prints_it else self._log.open("ab") as printed:
+            try:
+                status = subprocess.call(
+                    spelt(command, inputs, aliases, output),
+                    cwd=self._scratch / "sandbox",
+                    env={**os.environ, "BATCHYARD_INPUT": step["inputs"][0]},
+                    stdin=subprocess.DEVNULL,
+                    stdout=printed,
+                    stderr=log,
+                )
+            except OSError as error:
+                what = "its interpreter" if (self._scratch / "sandbox" / command[0]).exists() else "it"
+                why = f"the node does not have {what}" if isinstance(error, FileNotFoundError) else error.strerror
+                raise StepError("program", f"cannot start {command[0]}: {why}") from None
+        _judge(command[0], status, output)
+        return output
+
+
+def _judge(program: str, status: int, output: Path) -> None:
+    if (disk := shutil.disk_usage(output.parent)).total and disk.free < 1 << 20:  # ROOT would exit 0 all the same
+        raise StepError("node", f"the disk was full when {program} wrote to {output.parent.resolve()}")
+    if status:
+        how = f"was ended by signal {-status}" if status < 0 else f"exited with status {status}"
+        is_killed = -status in _FROM_OUTSIDE or status - 128 in _FROM_OUTSIDE
+        raise StepError("lost" if is_killed else "node" if status == os.EX_TEMPFAIL else "program", f"{program} {how}")
+    if not output.exists():
+        raise StepError("program", f"{program} exited with status 0, but wrote nothing to {{output}}")
+    if output.with_name(f"{output.stem}_1{output.suffix}").exists():
+        raise StepError("program", f"{program} went on in a second file; raise ROOT's TTree::SetMaxTreeSize")
+
+
+def _beat(events: Path) -> None:
+    while True:
+        time.sleep(BEAT_SECONDS)
+        with suppress(OSError):
+            events.with_suffix(".beat").write_text(str(time.time()))
+
+
+def main(name: str, host: str) -> None:
+    """Whoever makes the file of events has the task: this job, or else the steward, which has taken it back."""
+    path, node = Path(name), node_of(host)
+    events = path.with_suffix(".events")
+    try:
+        task = json.loads(path.with_suffix(".task").read_text())
+        events.touch(exist_ok=False)
+    except (FileNotFoundError, FileExistsError):
+        return
+    append(events, [{"event": "began", "node": node}])
+    # A program may end well when it is told to stop, with half of its output.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
+    threading.Thread(target=_beat, args=[events], daemon=True).start()
+    if task["only"] is None or node in task["only"]:
+        scratch = Path(tempfile.mkdtemp(prefix="batchyard."))
+        try:
+            Job(path, task, scratch).run()
+        finally:
+            shutil.rmtree(scratch, ignore_errors=True)
+    append(events, [{"event": "ended"}])
