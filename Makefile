@@ -79,6 +79,7 @@ bench: install
 	$(BIN)/python bench/survey.py
 	$(BIN)/python bench/reads.py
 	$(BIN)/python bench/lending.py
+	$(BIN)/python bench/campaign.py
 
 docs: install
 	$(BIN)/python docs/generate.py

@@ -6,6 +6,8 @@ import pytest
 
 from batchyard.lifecycle.live import LiveCluster
 from batchyard.project.files import read_inventory
+from batchyard.ssh.tunnel import Tunnel
+from batchyard.tasks import Task
 from yard import Yard, eventually, torque_attributes
 
 ROLES = {
@@ -40,13 +42,15 @@ class Site:
         yard.write("recipes/extras.py", RECIPE)
         yard.write("roles/extras.yaml", "recipes: [extras]")
 
-    def declare(self, count=2, roles=None, *, head="", worker="", more=(), **attributes):
+    def declare(
+        self, count=2, roles=None, *, head="", worker="", more=(), head_roles=(), worker_roles=(), **attributes
+    ):
         """`head` and `worker` are more arguments for those pools."""
         server, execute = roles or ROLES[self.system]
         image = "debian-13" if self.system == "htcondor" else "debian-12"
         self.yard.declare(
-            f'Pool("head", roles=["{server}"], image="{image}", {head})',
-            f'Pool("worker", roles=["{execute}", "extras"], count={count}, image="{image}", {worker})',
+            f'Pool("head", roles={[server, *head_roles]}, image="{image}", {head})',
+            f'Pool("worker", roles={[execute, "extras", *worker_roles]}, count={count}, image="{image}", {worker})',
             *(f'Pool("{name}", roles=["{execute}", "extras"], image="{image}", {rest})' for name, rest in more),
             site=self.place,
             users={"alice": {}},
@@ -148,3 +152,31 @@ def batch_site(folder, system, place="containers", **declared):
             yield site
         finally:
             site.live.close()
+
+
+@contextmanager
+def alices_login(site):
+    """The cluster as another's site: her own key, a login that talks, and no inventory."""
+    (key, public), host_key = site.yard.key("alice"), site.machines()["head-1"]
+    site.head(
+        f"runuser -u alice -- sh -c 'cd; mkdir .ssh; echo {public} >.ssh/authorized_keys'"
+        "; echo echo hi | tee /home/alice/.bashrc /home/alice/.profile"
+    )
+    with Tunnel(site.live.link("head-1"), 22) as tunnel:
+        serving, other = Task(tunnel.serve), site.yard.beside("elsewhere")
+        known = other.write("../known_hosts", f"[127.0.0.1]:{tunnel.port} {host_key}\n").resolve()
+        rows = [
+            "Host proxied",
+            f"ProxyCommand bash -c 'exec 3<>/dev/tcp/%h/{tunnel.port}; cat <&3 & cat >&3; kill $!'",
+            "Port 1",
+            f"HostKeyAlias [127.0.0.1]:{tunnel.port}",
+            "Host far proxied",
+            "HostName 127.0.0.1",
+            f"Port {tunnel.port}",
+            f'IdentityFile "{key}"',
+            f"UserKnownHostsFile {known}",
+        ]
+        other.use_ssh_config("\n".join(rows))
+        yield other
+        serving.cancel()
+    site.head("rm /home/alice/.bashrc /home/alice/.profile")

@@ -2,13 +2,10 @@
 
 import csv
 import io
-from contextlib import contextmanager
 
 import pytest
 
-from batchsite import batch_site
-from batchyard.ssh.tunnel import Tunnel
-from batchyard.tasks import Task
+from batchsite import alices_login, batch_site
 from yard import eventually, examples
 
 FEATURES = {"sse2": '"sse2" in cpu.flags', "fast": "mark.fast"}
@@ -165,34 +162,6 @@ def test_the_same_probes_run_as_jobs_and_a_busy_node_holds_up_no_other(site):
     site.settles()
     assert site.head("ls -d /home/alice/.batchyard") == ""
     assert site.yard.json("probe", "worker-1", "--via", "batch")["nodes"]["worker-1"]["who"] == {"user": "batchyard"}
-
-
-@contextmanager
-def alices_login(site):
-    """The cluster as another's site: her own key, a login that talks, and no inventory."""
-    (key, public), host_key = site.yard.key("alice"), site.machines()["head-1"]
-    site.head(
-        f"runuser -u alice -- sh -c 'cd; mkdir .ssh; echo {public} >.ssh/authorized_keys'"
-        "; echo echo hi | tee /home/alice/.bashrc /home/alice/.profile"
-    )
-    with Tunnel(site.live.link("head-1"), 22) as tunnel:
-        serving, other = Task(tunnel.serve), site.yard.beside("elsewhere")
-        known = other.write("../known_hosts", f"[127.0.0.1]:{tunnel.port} {host_key}\n").resolve()
-        rows = [
-            "Host proxied",
-            f"ProxyCommand bash -c 'exec 3<>/dev/tcp/%h/{tunnel.port}; cat <&3 & cat >&3; kill $!'",
-            "Port 1",
-            f"HostKeyAlias [127.0.0.1]:{tunnel.port}",
-            "Host far proxied",
-            "HostName 127.0.0.1",
-            f"Port {tunnel.port}",
-            f'IdentityFile "{key}"',
-            f"UserKnownHostsFile {known}",
-        ]
-        other.use_ssh_config("\n".join(rows))
-        yield other
-        serving.cancel()
-    site.head("rm /home/alice/.bashrc /home/alice/.profile")
 
 
 def test_a_site_with_only_a_login_is_probed_and_reported(site):

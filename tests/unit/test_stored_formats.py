@@ -8,6 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from batchyard import BatchyardError, InputError, User
+from batchyard.campaigns.onsite.folder import Dataset, Folder, Plan
+from batchyard.campaigns.onsite.status import Status
 from batchyard.converge import ledger
 from batchyard.converge.ledger import Ledger, Proven
 from batchyard.converge.manifest import read_manifest
@@ -32,6 +34,17 @@ RECORD = """{"format": 1, "cluster": "c", "cluster_id": "i", "head": "h-1", "sub
         "lives": {"w-1": 1}, "cpu": "<cpu/>"},
     "revision": {"digest": "d", "commit": "c", "uncommitted": {"f": ""}, "earlier": ["e"], "clone": "x", "by": "a@b",
         "at": 3}}"""
+RUN = {
+    "plan.json": """{"format": 1, "id": "1f", "system": "slurm", "analyses": {"mu": ["./a", "{input}"]}, "sandbox": "s",
+        "merge": ["hadd"], "partial": false, "transfers": 4, "copy": false, "jobs": 9, "job_size": 0, "options": [],
+        "only": null}""",
+    "dataset.json": """{"format": 1, "sources": ["/d/a.root", "/d/b.root"], "sizes": [1, -1], "sums": ["", "md5:0"],
+        "names": ["a.root", "b.root"]}""",
+    "status.json": """{"format": 1, "output": "/o", "state": "failed", "total": 2, "done": 1, "failed": 1, "retries": 0,
+        "queued": 0, "running": 0, "merges": 0, "merges_done": 0, "seconds_left": null, "avoided": [], "failures": [],
+        "merged": [], "unmerged": true, "is_cancelled": false, "waits_for_room": false, "note": "", "error": ""}""",
+    "record.jsonl": '{"format": 1}\n{"input": "/d/a.root", "output": "mu/a.root", "node": "w", "at": 1}\n{"cut sh',
+}
 HOLDER = """{"format": 1, "cluster": "c", "cluster_id": "t", "who": "a@b", "doing": "up", "since": 1, "machine": "m",
     "pid": 2, "beat": 3}"""
 LEASES = """{"format": 1, "last_id": 7, "watched": 5, "leases": [{"id": 7, "pool": "w", "count": 2, "priority": 1,
@@ -88,3 +101,21 @@ def test_secrets_are_made_once_and_kept_out_of_reprs():
     assert not first.lacks([], ["munge"])
     assert first.secrets != Ledger().lacks([], ["munge"]).secrets
     assert first.secrets["munge"] not in repr(first)
+
+
+def test_a_run_of_format_1_opens_and_a_newer_one_is_left_alone(tmp_path):
+    (folder := Folder(tmp_path)).hidden.mkdir()
+    for name, text in RUN.items():
+        (folder.hidden / name).write_text(text)
+    plan, dataset = Plan(**folder.load("plan")), Dataset(**folder.load("dataset"))
+    (tmp_path / ".batchyard/outputs/mu").mkdir(parents=True)
+    (tmp_path / ".batchyard/outputs/mu/a.root").touch()
+    assert folder.undone(plan, dataset) == [1] and Status(**folder.load("status")).is_over
+    assert [row["input"] for row in folder.recorded()] == ["/d/a.root"]
+    assert folder.record.read_text().endswith("}\n")
+    for name, text in RUN.items():
+        (folder.hidden / name).write_text(text.replace('"format": 1', '"format": 2'))
+    for read in (lambda: folder.load("plan"), lambda: list(folder.recorded())):
+        with pytest.raises(BatchyardError, match="newer batchyard"):
+            read()
+    assert folder.record.read_text().endswith("cut sh")

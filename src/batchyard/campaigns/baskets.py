@@ -76,7 +76,7 @@ def choose(tree: Tree, patterns: Iterable[str]) -> list[int]:
         if not found and set(pattern) & set("*?"):
             raise InputError(printable(f'no branch of {tree.name} matches "{pattern}"'))
         if not found:
-            raise InputError(printable(unknown_name("branch", pattern, (branch.name for branch in tree.branches))))
+            raise InputError(printable(unknown("branch", pattern, (branch.name for branch in tree.branches))))
         chosen.update(found)
     for index, branch in enumerate(tree.branches):
         if branch.parent in chosen:
@@ -86,11 +86,3 @@ def choose(tree: Tree, patterns: Iterable[str]) -> list[int]:
     return sorted(chosen)
 
 
-def unknown_name(what: str, word: str, known: Iterable[str]) -> str:
-    """As `unknown`, which expects names in lower case, for ROOT's names, which often are not."""
-    names = set(known)
-    lowered = {name.lower(): name for name in sorted(names)}
-    sentence, asks, near = unknown(what, word, lowered).rpartition(' (did you mean "')
-    if asks and (name := lowered.get(near.removesuffix('"?)'))):
-        return f'{sentence}{asks}{name}"?)'
-    return unknown(what, word, names)

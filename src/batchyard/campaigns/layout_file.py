@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from batchyard.campaigns.baskets import Basket, Branch, Tree, unknown_name
-from batchyard.model.errors import InputError, listed, printable
+from batchyard.campaigns.baskets import Basket, Branch, Tree
+from batchyard.model.errors import unknown, InputError, listed, printable
 
 _TREES = {"TTree", "TNtuple", "TNtupleD"}
 _COLLECTIONS = {3, 4}  # the types of split branch that have baskets of their own, for the lengths
@@ -82,7 +82,7 @@ def _pick(classes: dict[str, str], wanted: str | None) -> str:
         if stem in newest:
             cycles = sorted(each for each in classes if each.rpartition(";")[0] == stem)
             raise InputError(f'there is no cycle "{wanted}" (known: {listed(cycles)})')
-        raise InputError(unknown_name("tree", wanted, trees))
+        raise InputError(unknown("tree", wanted, trees))
     if classes[key].endswith("RNTuple"):
         raise InputError(f"{wanted} is an RNTuple, which has pages and no baskets; layout shows only TTrees")
     if classes[key] not in _TREES:

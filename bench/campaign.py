@@ -1,0 +1,116 @@
+"""`batchyard run` beside one plain job for each file, with and without prefetching, and on a million files."""
+
+from gevent import monkey
+
+monkey.patch_all()
+
+import argparse
+import sys
+import time
+from pathlib import Path
+
+from timing import BIN, REPOSITORY, show
+
+sys.path.insert(0, str(REPOSITORY / "tests"))
+
+from batchsite import batch_site
+from physicist import Physicist
+from timing import scratch_home
+
+# As a good user would: arrays, inputs read where they are, and one hadd.
+PLAIN = """mkdir plain; cd root; ls >../names; cd ..
+sbatch -Q --wait -o /dev/null -a 1-$(wc -l <names) --wrap \\
+    'name=$(sed -n ${SLURM_ARRAY_TASK_ID}p names); ./events fill plain/$name root/$name'
+hadd -v 0 plain.root plain/*.root; rm -r plain"""
+# The same files in one job, each fetched when its turn has come.
+IN_TURN = """sbatch -Q --wait -o /dev/null --wrap 'mkdir -p turn; for n in $(seq 0 {last}); do
+    /usr/bin/python3 -c "import sys, urllib.request as r; r.urlretrieve(*sys.argv[1:])" {url}/$n $TMPDIR/in
+    sleep {seconds}; cp $TMPDIR/in turn/$n; done'"""
+MILLION = """import os
+for n in range({count}):
+    if not n % 1000:
+        os.makedirs(f"many/{{n // 1000}}", exist_ok=True)
+    os.close(os.open(f"many/{{n // 1000}}/{{n}}.root", os.O_CREAT))"""
+
+
+def seconds_of(work, *arguments):
+    start = time.monotonic()
+    work(*arguments)
+    return time.monotonic() - start
+
+
+def grouping(alice, runs):
+    whole, times = alice.has_events(1000), {"batchyard run": [], "a job per file": []}
+    alice.writes("analyse", 'exec /home/alice/events fill "$2" "$1"')
+    for run in range(runs):
+        words = "--files", "root/*.root", "-o", f"out{run}", "--merge", "hadd", "--", "./analyse", "{input}", "{output}"
+        times["batchyard run"].append(seconds_of(alice.run, *words))
+        times["a job per file"].append(seconds_of(alice.does, PLAIN))
+        assert alice.does(f"./events print out{run}/merged.root") == alice.does("./events print plain.root") == whole
+        alice.does("rm plain.root")
+    show("1,000 small ROOT files, merged", times, "2x faster")
+
+
+def prefetching(alice, runs, count=30, seconds=1.0):
+    alice.has("slow", {str(number): "x" * 1000 for number in range(count)})
+    alice.writes("wait", f'sleep {seconds}; cp "$1" "$2"')
+    times = {"batchyard run": [], "fetched in turn": []}
+    with alice.serving("slow", seconds) as (url, _):
+        alice.lists("slow.txt", [f"{url}/{number}" for number in range(count)])
+        for run in range(runs):
+            words = (
+                "--files",
+                "slow.txt",
+                "-o",
+                f"ahead{run}",
+                "--job-size",
+                "1G",
+                "--",
+                "./wait",
+                "{input}",
+                "{output}",
+            )
+            times["batchyard run"].append(seconds_of(alice.run, *words))
+            times["fetched in turn"].append(
+                seconds_of(alice.does, IN_TURN.format(last=count - 1, url=url, seconds=seconds))
+            )
+    show(f"One job of {count} files, {seconds:.0f} s to fetch and as long to process", times, "1.7x faster")
+
+
+def planning(alice, _):
+    alice.does("/usr/bin/python3", MILLION.format(count=1_000_000))
+    alice.site.batch.drain(["worker-1", "worker-2"], "for the benchmark")
+    for count in (10_000, 100_000, 1_000_000):
+        alice.lists("many.txt", (f"/home/alice/many/{n // 1000}/{n}.root" for n in range(count)))
+        words = "run", "-u", "alice", "--files", "many.txt", "-o", f"planned{count}", "--detach", "--", "cat", "{input}"
+        start, client = time.monotonic(), alice.yard.start(BIN / "batchyard", *words, stdout=-3, stderr=-3)
+        peak = 0
+        while client.poll() is None:
+            status = Path(f"/proc/{client.pid}/status").read_text()
+            peak = max([peak, *(int(row.split()[1]) for row in status.splitlines() if row.startswith("VmHWM"))])
+            time.sleep(0.05)
+        assert not client.returncode
+        took = time.monotonic() - start
+        steward = alice.does("grep VmHWM /proc/$(pgrep -f 'code-.* stewar[d]')/status").split()[1]
+        print(
+            f"{count:>9,} files: queued in {took:.1f} s; client {peak >> 10} MB, steward {int(steward) >> 10} MB",
+            flush=True,
+        )
+        alice.run("--cancel")
+        alice.does("while pgrep -f 'code-.* stewar[d]'; do sleep 0.2; done")
+    alice.site.batch.resume(["worker-1", "worker-2"])
+
+
+def main():
+    parts = {part.__name__: part for part in (grouping, prefetching, planning)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=parts, action="append")
+    parser.add_argument("--runs", type=int, default=3)
+    chosen = parser.parse_args()
+    with scratch_home() as scratch, batch_site(scratch, "slurm", head_roles=["root"], worker_roles=["root"]) as site:
+        for name in chosen.only or parts:
+            parts[name](Physicist(site), chosen.runs)
+
+
+if __name__ == "__main__":
+    main()

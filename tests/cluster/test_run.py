@@ -1,0 +1,214 @@
+"""`batchyard run` on real schedulers, with small programs. Each test has a folder of results of its own."""
+
+import hashlib
+import json
+import signal
+import zlib
+
+import pytest
+
+from batchsite import alices_login, batch_site
+from physicist import Physicist
+from yard import BIN, eventually
+
+long = pytest.mark.long
+ODD = {
+    "a b.txt": "1\n",
+    "it's.txt": "2\n",
+    '"$(touch hit)".txt': "3\n",
+    "-n $HOME é*.txt": "4\n",
+    "{output}.txt": "5\n",
+}
+COPY = ("--", "cp", "{input}", "{output}")
+LIMITS = {
+    "slurm": {"slurm": {"config": {"MaxArraySize": 5}}},
+    "torque": {},
+    "htcondor": {"htcondor": {"config": {"MAX_JOBS_PER_OWNER": 5}}},
+}
+
+
+@pytest.fixture(scope="module", params=["slurm", *(pytest.param(name, marks=long) for name in ("torque", "htcondor"))])
+def alice(request, tmp_path_factory):
+    system = request.param
+    with batch_site(tmp_path_factory.mktemp(system), system, count=3, worker="cpus=2", **LIMITS[system]) as site:
+        if system == "torque":
+            site.head("qmgr -c 'set server max_user_queuable = 5'")
+        alice = Physicist(site)
+        alice.numbers = {f"{number:03}.txt": f"{number}\n" for number in range(70)}
+        alice.lists("all.txt", paths := alice.has("numbers", alice.numbers))
+        alice.lists("few.txt", paths[:12])
+        yield alice
+
+
+@pytest.fixture
+def slurm(alice):
+    if alice.site.system != "slurm":
+        pytest.skip("no scheduler has a part in this")
+    return alice
+
+
+def test_files_go_through_jobs_and_a_tree_of_merges_with_no_laptop(alice):
+    alice.writes("analyse", 'echo "$(cat "$1") $FROM_THE_WORKER $(id -un) $(cat cuts/pt)" >"$2"')
+    alice.yard.write("cuts/pt", "20")
+    words = "--files", "all.txt", "--output", "my $results", "--merge", "cat", "--with", "cuts"
+    said = alice.run(*words, "--detach", "--", "./analyse", "{input}", "{output}").stdout
+    assert "--output '/home/alice/my $results' --status" in said
+    eventually(lambda: alice.site.head("ls /home/alice/my*results"), 400)
+    assert alice.results("my $results") == {"merged.txt": "".join(f"{n} a b alice 20\n" for n in range(70))}
+    found = eventually(lambda: (seen := alice.json("--status"))["state"] == "done" and seen)
+    assert (found["done"], found["merges"], found["retries"]) == (70, 3, 0)
+    *rows, merged = alice.record("my $results")
+    assert sorted(row["input"] for row in rows) == [f"/home/alice/numbers/{name}" for name in alice.numbers]
+    assert {row["node"] for row in rows} <= {"worker-1", "worker-2", "worker-3"} and merged["inputs"] == 70
+    assert len({row["job"] for row in rows}) < 35
+    assert "holds a run already" in alice.run(*words, *COPY, status=2).stderr
+    alice.site.settles()
+    assert "undelivered" not in alice.does("ls")
+
+
+def test_names_stay_names_even_inside_a_script(slurm):
+    slurm.has("odd", ODD)
+    script = 'sh -c \'cat {input} > {output}; basename "$0" >> "{output}"\' {input}'
+    train = "--analysis", f"one={script}", "--analysis", "two=cat {input}"
+    slurm.run("--files", "odd/*.txt", "--output", "odd.out", *train)
+    expected = {f"one/{name}": f"{text}{name}\n" for name, text in ODD.items()}
+    assert slurm.results("odd.out") == expected | {f"two/{name}": text for name, text in ODD.items()}
+
+
+def test_bad_input_is_refused_before_anything_is_made(slurm):
+    slurm.does("ln -s numbers/001.txt link.txt")
+    one = "/home/alice/numbers/001.txt"
+    for sources, cause in (
+        ([one, "numbers/none.txt"], "/home/alice/numbers/none.txt: No such file"),
+        ([one, "~/link.txt"], f"/home/alice/link.txt is the same file as {one}"),
+        ([one, "/etc/shadow"], "/etc/shadow: Permission denied"),
+    ):
+        assert cause in slurm.run("--files", slurm.lists("bad.txt", sources), "-o", "bad", *COPY, status=2).stderr
+    assert "no file on the cluster matches" in slurm.run("--files", "/x/*", "-o", "bad", *COPY, status=2).stderr
+    assert "is not empty" in slurm.run("--files", "few.txt", "-o", "numbers", *COPY, status=2).stderr
+    assert "bad" not in slurm.does("ls").split()
+
+
+def test_a_failed_file_is_reported_keeps_the_merge_back_and_is_resumed(slurm):
+    slurm.writes("picky", 'grep -qx 5 "$1" && { echo half >"$2"; echo "bad event" >&2; exit 3; }; cp "$1" "$2"')
+    words = "--files", "few.txt", "--output", "picky", "--merge", "cat", "--", "./picky", "{input}", "{output}"
+    done = slurm.run(*words, status=1)
+    assert "numbers/005.txt: ./picky exited with status 3 on worker-" in done.stderr and "bad event" in done.stderr
+    assert "11 of 12" in done.stdout and slurm.results("picky") == {}
+    slurm.run("--resume", "picky", "--partial", status=1)
+    assert slurm.results("picky") == {"merged-partial.txt": "".join(f"{n}\n" for n in range(12) if n != 5)}
+    slurm.writes("picky", 'sed s/$/+/ "$1" >"$2"')
+    assert "the program has changed" in slurm.run("--resume", *words).stderr
+    assert slurm.results("picky") == {"merged.txt": "".join(f"{n}{'+' * (n == 5)}\n" for n in range(12))}
+
+
+def test_transfers_queue_across_runs_are_checked_and_serve_a_whole_train(slurm):
+    files = {f"{name}{n}.txt": f"{name} {n}\n" for name in ("torn", "a b#") for n in range(8)}
+    slurm.has("served", files)
+    with slurm.serving("served", 0.5) as (url, counts):
+        rows = [f"{url}/{name};{zlib.adler32(text.encode()):x};{name[0]}" for name, text in files.items()]
+        slurm.yard.write("served.csv", "\ufeffURL;Adler32;Kind\r\n" + "\r\n;;\r\n".join(rows))
+        train = "--analysis", "a=cat {input}", "--analysis", "b=cp {input} {output}"
+        first = (
+            "run",
+            "-u",
+            "alice",
+            "--files",
+            "served.csv",
+            "--where",
+            'kind == "t"',
+            "-o",
+            "torn",
+            "--jobs",
+            2,
+            *COPY,
+        )
+        with slurm.yard.background(*first):
+            slurm.run("--files", "served.csv", "--where", 'kind == "a"', "-o", "train", *train)
+        assert counts() == {"peak": 4, "refused": 0, "reads": 8 + 2 * 8}
+    assert slurm.results("torn") == {name: text for name, text in files.items() if "torn" in name}
+    assert slurm.results("train") == {f"{a}/{name}": text for name, text in files.items() if "#" in name for a in "ab"}
+
+
+@long
+def test_a_wrong_checksum_fails_its_file_alone(slurm):
+    rows = [f"numbers/00{n}.txt,{hashlib.md5(b'1' + bytes([10])).hexdigest()}" for n in (1, 2)]
+    slurm.lists("sums.csv", ["path,md5", *rows])
+    assert (
+        "002.txt: cannot read the input: its md5 is"
+        in slurm.run("--files", "sums.csv", "-o", "sums", *COPY, status=1).stderr
+    )
+    assert slurm.results("sums") == {"001.txt": "1\n"}
+
+
+@long
+def test_a_node_that_fails_everything_is_avoided(alice):
+    alice.writes("fussy", 'case $(uname -n) in worker-1*) exit 127 ;; esac; sleep 0.3; cp "$1" "$2"')
+    said = alice.run("--files", "all.txt", "-o", "fussy", "--", "./fussy", "{input}", "{output}").stderr
+    assert "worker-1 fails everything, and is avoided" in said
+    assert alice.results("fussy") == alice.numbers
+
+
+@long
+def test_a_node_that_cannot_see_the_folder_is_avoided(alice):
+    alice.does("mkdir hidden")
+    alice.site.on("worker-1", "mount -t tmpfs none /home/alice/hidden")
+    try:
+        alice.run("--files", "few.txt", "-o", "hidden/out", *COPY)
+    finally:
+        alice.site.on("worker-1", "umount /home/alice/hidden")
+    assert len(alice.results("hidden/out")) == 12
+
+
+@long
+def test_hopeless_runs_end_early_with_their_cause(slurm):
+    done = slurm.run("--files", "all.txt", "-o", "typo", "--", "nosuch", "{input}", status=1)
+    assert "cannot start nosuch" in done.stderr and "failed on all of its first files" in done.stderr
+    said = slurm.run("--files", "few.txt", "-o", "refused", "--option=-pnone", *COPY, status=1).stderr
+    assert "the scheduler refuses the jobs" in said and "nvalid partition" in said
+    one = slurm.lists("one.txt", ["numbers/001.txt"])
+    assert "is that shared with the workers?" in slurm.run("--files", one, "-o", "/tmp/out", *COPY, status=1).stderr
+
+
+@long
+def test_a_requirement_picks_nodes_by_their_probes(alice):
+    alice.yard.write("probes/fast.sh", """#!/bin/sh\n[ -e /run/fast ] && echo '{"is": true}' || echo '{"is": false}'""")
+    alice.site.on("worker-2", "touch /run/fast")
+    alice.run("--files", "few.txt", "-o", "fast", "--require", 'probe["fast"]["is"]', *COPY)
+    assert {row["node"] for row in alice.record("fast")} == {"worker-2"}
+    said = alice.run("--files", "few.txt", "-o", "none", "--require", "cpu.cores > 99", *COPY, status=2).stderr
+    assert "no worker matches" in said
+
+
+@long
+def test_a_run_outlives_its_client_and_steward_and_is_cancelled_and_resumed(alice):
+    alice.writes("slow", 'until [ -e /home/alice/go ]; do sleep 0.2; done; cp "$1" "$2"')
+    words = "run", "-u", "alice", "--files", "few.txt", "-o", "slow", "--", "./slow", "{input}", "{output}"
+    alice.does("rm -f go")
+    with alice.yard.background(*words, status=130) as client:
+        client.awaits("running")
+        client.process.send_signal(signal.SIGINT)
+    assert "The run goes on" in client.said
+    alice.does("pkill -KILL -f 'code-.* stewar[d]'")
+    assert alice.json("--status", "slow", status=1)["state"] == "stopped"
+    assert "finish the files that they have" in alice.run("--cancel", "slow").stdout
+    eventually(lambda: {job.state for job in alice.site.batch.jobs()} == {"running"})
+    assert "Add -y" in alice.run("--cancel", "slow", "--now", status=2).stderr
+    assert alice.json("--cancel", "slow", "--now", "-y")["state"] == "cancelled"
+    alice.site.settles()
+    assert alice.results("slow") == {}
+    alice.does("touch go")
+    alice.run("--resume", "--output", "slow")
+    alice.does("rm slow/003.txt")
+    assert alice.json("--status", "slow", status=1)["done"] == 11
+    alice.run("--resume", "slow")
+    assert alice.results("slow") == dict(list(alice.numbers.items())[:12])
+
+
+@long
+def test_a_physicist_needs_only_her_login(alice):
+    with alices_login(alice.site) as laptop:
+        laptop.write("few.txt", (alice.yard.folder / "few.txt").read_text())
+        words = "--files", "few.txt", "-o", "own", "--require", 'name == "worker-3" and cpu.level > 0', "--json"
+        found = json.loads(laptop.run(BIN / "batchyard", "run", "--login", "alice@far", *words, *COPY).stdout)
+    assert found["done"] == 12 and {row["node"] for row in alice.record("own")} == {"worker-3"}

@@ -1,0 +1,66 @@
+"""A dataset of ROOT files, through a cluster that breaks under it."""
+
+import json
+
+import pytest
+
+from batchsite import SERVER, batch_site
+from physicist import Physicist
+from yard import eventually
+
+pytestmark = pytest.mark.long
+
+FILES = {"slurm": 1000, "torque": 200, "htcondor": 200}
+ANALYSE = "--merge", "hadd", "--", "./analyse", "{input}", "{output}"
+
+
+@pytest.fixture(scope="module", params=FILES)
+def alice(request, tmp_path_factory):
+    also = {"head_roles": ["root", "xrootd_redirector"], "worker_roles": ["root", "xrootd_server"]}
+    sizes = 'cpus=2, volumes={"xrootd": "2G"}'
+    with batch_site(tmp_path_factory.mktemp(request.param), request.param, count=4, worker=sizes, **also) as site:
+        alice = Physicist(site)
+        alice.count = FILES[request.param]
+        alice.whole = alice.has_events(alice.count)
+        alice.writes("analyse", 'exec /home/alice/events fill "$2" "$1"')
+        yield alice
+
+
+def test_inputs_come_from_xrootd(alice):
+    if alice.site.system != "slurm":
+        pytest.skip("no scheduler has a part in this")
+    top = "root://head-1//data/user/alice"
+    alice.does(f"cd root; cp 0005.root '../a b.root'; xrdcp -s -p 000[0-4].root {top}/; xrdcp -s '../a b.root' {top}/")
+    urls = [f"{top}/{name}.root" for name in (*(f"000{n}" for n in range(5)), "a b")]
+    said = alice.run("--files", alice.lists("x.txt", [*urls, f"{top}/no.root"]), "-o", "x", *ANALYSE, status=2).stderr
+    assert "1 of 7 inputs" in said and "no.root" in said
+    alice.run("--files", alice.lists("x.txt", urls), "-o", "x", *ANALYSE)
+    six = alice.does("./events fill six.root root/000[0-5].root; ./events print six.root")
+    assert alice.does("./events print x/merged.root") == six
+
+
+def test_every_input_counts_once_though_workers_die_and_the_scheduler_stops(alice):
+    site, unit = alice.site, SERVER[alice.site.system]
+
+    def reaches(share):
+        status = "cat /home/alice/out/.batchyard/status.json || echo {}"
+        eventually(lambda: json.loads(site.head(status)).get("done", 0) >= share * alice.count, 600)
+
+    with alice.serving("root", 0.2) as (url, counts):
+        urls = [f"{url}/{number:04}.root" for number in range(alice.count)]
+        words = "run", "-u", "alice", "--json", "--files", alice.lists("all.txt", urls), "-o", "out", *ANALYSE
+        with alice.yard.background(*words) as client:
+            reaches(0.1)
+            site.kill("worker-1")
+            reaches(0.3)
+            site.head(f"systemctl stop {unit}; sleep 60; systemctl start {unit}")
+            reaches(0.6)
+            site.kill("worker-2")
+            reaches(1)
+        seen = counts()
+    print(client.said, seen)
+    assert "the scheduler does not answer" in client.said and seen["peak"] == 4
+    assert alice.does("ls -A out").split() == [".batchyard", "merged.root"]
+    assert alice.does("./events print out/merged.root") == alice.whole
+    assert sum(map(int, alice.whole.split())) == sum(range(1000, 1000 + alice.count))
+    assert sorted(row["input"] for row in alice.record("out") if "output" in row) == urls
