@@ -89,17 +89,17 @@ class Physicist:
     @contextmanager
     def serving(self, folder, seconds=0.0):
         """Gives the URL of a folder of hers, and a function that tells what its server has seen."""
-        head, source = self.site.live.link("head-1"), Path(__file__).with_name("storage_server.py").read_bytes()
-        head.run("cat >/run/storage.py", source)
-        head.script(f"systemd-run -u storage python3 /run/storage.py /home/alice/{folder} 8000 {seconds}", "serve")
+        server, source = self.site.live.link("worker-2"), Path(__file__).with_name("storage_server.py").read_bytes()
+        server.run("cat >/run/storage.py", source)
+        server.script(f"systemd-run -u storage python3 /run/storage.py /home/alice/{folder} 8000 {seconds}", "serve")
         script = "import urllib.request as r; print(r.urlopen('http://localhost:8000/counts').read().decode())"
         ask = line("python3", "-c", script)
 
         def counts():
-            return json.loads(self.site.head(f"until {ask}; do sleep 0.1; done"))
+            return json.loads(self.site.on("worker-2", f"until {ask}; do sleep 0.1; done"))
 
         counts()
         try:
-            yield "http://head-1:8000", counts
+            yield "http://worker-2:8000", counts
         finally:
-            self.site.head("systemctl stop storage")
+            server.run("systemctl stop storage")

@@ -55,7 +55,7 @@ def test_every_input_counts_once_though_workers_die_and_the_scheduler_stops(alic
             reaches(0.3)
             site.head(f"systemctl stop {unit}; sleep 60; systemctl start {unit}")
             reaches(0.6)
-            site.kill("worker-2")
+            site.kill("worker-3")
             reaches(1)
         seen = counts()
     print(client.said, seen)

@@ -42,7 +42,8 @@ RUN = {
         "names": ["a.root", "b.root"]}""",
     "status.json": """{"format": 1, "output": "/o", "state": "failed", "total": 2, "done": 1, "failed": 1, "retries": 0,
         "queued": 0, "running": 0, "merges": 0, "merges_done": 0, "seconds_left": null, "avoided": [], "failures": [],
-        "merged": [], "unmerged": true, "is_cancelled": false, "waits_for_room": false, "note": "", "error": ""}""",
+        "merged": [], "unmerged": true, "is_cancelled": false, "waits_for_room": false, "note": "", "error": "",
+        "setback": ""}""",
     "record.jsonl": '{"format": 1}\n{"input": "/d/a.root", "output": "mu/a.root", "node": "w", "at": 1}\n{"cut sh',
 }
 HOLDER = """{"format": 1, "cluster": "c", "cluster_id": "t", "who": "a@b", "doing": "up", "since": 1, "machine": "m",

@@ -72,6 +72,7 @@ class _Follower:
 
     def __call__(self, status: "Status") -> None:
         news = [f"note: {status.note}"] * bool(status.note)
+        news += [f"note: trying a file again, after {status.setback}"] * bool(status.setback and len(self._said) < 20)
         news += [f"note: {node} fails everything, and is avoided" for node in status.avoided]
         news += [f"note: {each['input']} has failed: {each['error']}" for each in status.failures[:_SHOWN_FAILURES]]
         for text in (text for text in news if text not in self._said):
@@ -116,6 +117,7 @@ def _summary_lines(status: "Status", again: str) -> Iterator[str]:
     else:
         yield f"{'cancelled' if status.is_cancelled else status.state}: {counts}; {_detail(status)}"
         yield from [f"note: {status.note}"] * bool(status.note)
+        yield from [printable(f"note: the last setback was {status.setback}")] * bool(status.setback)
         yield from [f"note: avoided, as they fail everything: {listed(status.avoided)}"] * bool(status.avoided)
         if status.is_cancelled:
             yield f"Running jobs finish the files that they have. To end them: {again} --cancel --now"

@@ -26,6 +26,7 @@ class Status:
     unmerged: bool = False  # for lack of some outputs
     is_cancelled: bool = False
     waits_for_room: bool = False
+    setback: str = ""  # why the latest file is tried again
     note: str = ""
     error: str = ""
 

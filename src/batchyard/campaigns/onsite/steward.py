@@ -163,7 +163,7 @@ class Steward:
             self._count(stage, tally, open_keys, job, event)
         elif word == "failed" and job.keys.pop(event["key"], 0) is None and event["key"] in open_keys:
             if job.plan == self._dispatch.digest:
-                tally.fail(job.name, job.node, event["key"], event, now)
+                self._charge(tally, job, event["key"], event)
             else:  # the program may have been mended since
                 tally.ended("", [event["key"]], (), now)
         elif word == "lost":
@@ -173,10 +173,15 @@ class Steward:
                 self._count(stage, tally, open_keys, job, {"event": "made", "key": key, "at": output.stat().st_mtime})
             if (key_in_hand := next((key for key in job.keys if key in open_keys), None)) is not None:
                 del job.keys[key_in_hand]
-                tally.fail(job.name, job.node, key_in_hand, event, now)
+                self._charge(tally, job, key_in_hand, event)
         if is_over := word in ("ended", "lost"):
             tally.ended(job.name, open_keys.intersection(job.keys), self._dispatch.usable, now)
         return is_over
+
+    def _charge(self, tally: Tally, job: Job, key: int, event: Row) -> None:
+        tally.fail(job.name, job.node, key, event, time.monotonic())
+        if event["kind"] != "program" and key not in tally.failed:
+            self._status.setback = f"{job.node}: " * bool(job.node) + event["error"]
 
     def _count(self, stage: Stage, tally: Tally, open_keys: set[int], job: Job, event: Row) -> None:
         """An output that a job only found was made by one that had been given up, on a node that we do not know."""

@@ -80,7 +80,9 @@ class Tally:
 
     def fail(self, job: str, node: str, step: int, event: Row, now: float) -> None:
         kind, trouble, analysis = event["kind"], self._troubles[step], self._analysis_of(step)
-        is_telling = kind == "lost" or (node, analysis) in self._proven or analysis not in self._working
+        # A node that has never done what others do says little about a file.
+        is_suspect = analysis in self._working and (node, analysis) not in self._proven
+        is_telling = kind == "lost" or not is_suspect or trouble.tries >= _STRIKES - 1
         trouble.cost += _COSTS[kind] if is_telling else 1
         trouble.tries += 1
         trouble.nodes |= {node} - {""}
