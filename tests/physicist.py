@@ -58,7 +58,8 @@ class Physicist:
 
     def has_events(self, count):
         """Gives the histogram that one process makes of them."""
-        self.does("cat >events.cxx && c++ -O1 -o events events.cxx $(root-config --cflags --libs)", EVENTS)
+        build = "$(root-config --cxx) -O1 -o events events.cxx $(root-config --cflags --libs)"
+        self.does(f"cat >events.cxx && {build}", EVENTS)
         self.does(f"mkdir root && cd root && ../events write {count} && ../events fill ../whole.root *.root")
         return self.does("./events print whole.root")
 

@@ -12,6 +12,7 @@ from physicist import Physicist
 from yard import BIN, eventually
 
 long = pytest.mark.long
+on_one_system = pytest.mark.parametrize("alice", ["slurm"], indirect=True)
 ODD = {
     "a b.txt": "1\n",
     "it's.txt": "2\n",
@@ -40,13 +41,6 @@ def alice(request, tmp_path_factory):
         yield alice
 
 
-@pytest.fixture
-def slurm(alice):
-    if alice.site.system != "slurm":
-        pytest.skip("no scheduler has a part in this")
-    return alice
-
-
 def test_files_go_through_jobs_and_a_tree_of_merges_with_no_laptop(alice):
     alice.writes("analyse", 'echo "$(cat "$1") $FROM_THE_WORKER $(id -un) $(cat cuts/pt)" >"$2"')
     alice.yard.write("cuts/pt", "20")
@@ -66,79 +60,71 @@ def test_files_go_through_jobs_and_a_tree_of_merges_with_no_laptop(alice):
     assert "undelivered" not in alice.does("ls")
 
 
-def test_names_stay_names_even_inside_a_script(slurm):
-    slurm.has("odd", ODD)
+@on_one_system
+def test_names_stay_names_even_inside_a_script(alice):
+    alice.has("odd", ODD)
     script = 'sh -c \'cat {input} > {output}; basename "$0" >> "{output}"\' {input}'
     train = "--analysis", f"one={script}", "--analysis", "two=cat {input}"
-    slurm.run("--files", "odd/*.txt", "--output", "odd.out", *train)
+    alice.run("--files", "odd/*.txt", "--output", "odd.out", *train)
     expected = {f"one/{name}": f"{text}{name}\n" for name, text in ODD.items()}
-    assert slurm.results("odd.out") == expected | {f"two/{name}": text for name, text in ODD.items()}
+    assert alice.results("odd.out") == expected | {f"two/{name}": text for name, text in ODD.items()}
 
 
-def test_bad_input_is_refused_before_anything_is_made(slurm):
-    slurm.does("ln -s numbers/001.txt link.txt")
+@on_one_system
+def test_bad_input_is_refused_before_anything_is_made(alice):
+    alice.does("ln -s numbers/001.txt link.txt")
     one = "/home/alice/numbers/001.txt"
     for sources, cause in (
         ([one, "numbers/none.txt"], "/home/alice/numbers/none.txt: No such file"),
         ([one, "~/link.txt"], f"/home/alice/link.txt is the same file as {one}"),
         ([one, "/etc/shadow"], "/etc/shadow: Permission denied"),
     ):
-        assert cause in slurm.run("--files", slurm.lists("bad.txt", sources), "-o", "bad", *COPY, status=2).stderr
-    assert "no file on the cluster matches" in slurm.run("--files", "/x/*", "-o", "bad", *COPY, status=2).stderr
-    assert "is not empty" in slurm.run("--files", "few.txt", "-o", "numbers", *COPY, status=2).stderr
-    assert "bad" not in slurm.does("ls").split()
+        assert cause in alice.run("--files", alice.lists("bad.txt", sources), "-o", "bad", *COPY, status=2).stderr
+    assert "no file on the cluster matches" in alice.run("--files", "/x/*", "-o", "bad", *COPY, status=2).stderr
+    assert "is not empty" in alice.run("--files", "few.txt", "-o", "numbers", *COPY, status=2).stderr
+    assert "bad" not in alice.does("ls").split()
 
 
-def test_a_failed_file_is_reported_keeps_the_merge_back_and_is_resumed(slurm):
-    slurm.writes("picky", 'grep -qx 5 "$1" && { echo half >"$2"; echo "bad event" >&2; exit 3; }; cp "$1" "$2"')
+@on_one_system
+def test_a_failed_file_is_reported_keeps_the_merge_back_and_is_resumed(alice):
+    alice.writes("picky", 'grep -qx 5 "$1" && { echo half >"$2"; echo "bad event" >&2; exit 3; }; cp "$1" "$2"')
     words = "--files", "few.txt", "--output", "picky", "--merge", "cat", "--", "./picky", "{input}", "{output}"
-    done = slurm.run(*words, status=1)
+    done = alice.run(*words, status=1)
     assert "numbers/005.txt: ./picky exited with status 3 on worker-" in done.stderr and "bad event" in done.stderr
-    assert "11 of 12" in done.stdout and slurm.results("picky") == {}
-    slurm.run("--resume", "picky", "--partial", status=1)
-    assert slurm.results("picky") == {"merged-partial.txt": "".join(f"{n}\n" for n in range(12) if n != 5)}
-    slurm.writes("picky", 'sed s/$/+/ "$1" >"$2"')
-    assert "the program has changed" in slurm.run("--resume", *words).stderr
-    assert slurm.results("picky") == {"merged.txt": "".join(f"{n}{'+' * (n == 5)}\n" for n in range(12))}
+    assert "11 of 12" in done.stdout and alice.results("picky") == {}
+    alice.run("--resume", "picky", "--partial", status=1)
+    assert alice.results("picky") == {"merged-partial.txt": "".join(f"{n}\n" for n in range(12) if n != 5)}
+    alice.writes("picky", 'sed s/$/+/ "$1" >"$2"')
+    assert "the program has changed" in alice.run("--resume", *words).stderr
+    assert alice.results("picky") == {"merged.txt": "".join(f"{n}{'+' * (n == 5)}\n" for n in range(12))}
 
 
-def test_transfers_queue_across_runs_are_checked_and_serve_a_whole_train(slurm):
+@on_one_system
+def test_transfers_queue_across_runs_are_checked_and_serve_a_whole_train(alice):
     files = {f"{name}{n}.txt": f"{name} {n}\n" for name in ("torn", "a b#") for n in range(8)}
-    slurm.has("served", files)
-    with slurm.serving("served", 0.5) as (url, counts):
+    alice.has("served", files)
+    with alice.serving("served", 0.5) as (url, counts):
         rows = [f"{url}/{name};{zlib.adler32(text.encode()):x};{name[0]}" for name, text in files.items()]
-        slurm.yard.write("served.csv", "\ufeffURL;Adler32;Kind\r\n" + "\r\n;;\r\n".join(rows))
+        alice.yard.write("served.csv", "\ufeffURL;Adler32;Kind\r\n" + "\r\n;;\r\n".join(rows))
         train = "--analysis", "a=cat {input}", "--analysis", "b=cp {input} {output}"
-        first = (
-            "run",
-            "-u",
-            "alice",
-            "--files",
-            "served.csv",
-            "--where",
-            'kind == "t"',
-            "-o",
-            "torn",
-            "--jobs",
-            2,
-            *COPY,
-        )
-        with slurm.yard.background(*first):
-            slurm.run("--files", "served.csv", "--where", 'kind == "a"', "-o", "train", *train)
+        first = "--files", "served.csv", "--where", 'kind == "t"', "-o", "torn", "--jobs", 2
+        with alice.yard.background("run", "-u", "alice", *first, *COPY):
+            alice.run("--files", "served.csv", "--where", 'kind == "a"', "-o", "train", *train)
         assert counts() == {"peak": 4, "refused": 0, "reads": 8 + 2 * 8}
-    assert slurm.results("torn") == {name: text for name, text in files.items() if "torn" in name}
-    assert slurm.results("train") == {f"{a}/{name}": text for name, text in files.items() if "#" in name for a in "ab"}
+    assert alice.results("torn") == {name: text for name, text in files.items() if "torn" in name}
+    assert alice.results("train") == {f"{a}/{name}": text for name, text in files.items() if "#" in name for a in "ab"}
 
 
 @long
-def test_a_wrong_checksum_fails_its_file_alone(slurm):
+@on_one_system
+def test_a_wrong_checksum_fails_its_file_alone(alice):
     rows = [f"numbers/00{n}.txt,{hashlib.md5(b'1' + bytes([10])).hexdigest()}" for n in (1, 2)]
-    slurm.lists("sums.csv", ["path,md5", *rows])
+    alice.lists("sums.csv", ["path,md5", *rows])
     assert (
         "002.txt: cannot read the input: its md5 is"
-        in slurm.run("--files", "sums.csv", "-o", "sums", *COPY, status=1).stderr
+        in alice.run("--files", "sums.csv", "-o", "sums", *COPY, status=1).stderr
     )
-    assert slurm.results("sums") == {"001.txt": "1\n"}
+    assert alice.results("sums") == {"001.txt": "1\n"}
 
 
 @long
@@ -161,13 +147,14 @@ def test_a_node_that_cannot_see_the_folder_is_avoided(alice):
 
 
 @long
-def test_hopeless_runs_end_early_with_their_cause(slurm):
-    done = slurm.run("--files", "all.txt", "-o", "typo", "--", "nosuch", "{input}", status=1)
+@on_one_system
+def test_hopeless_runs_end_early_with_their_cause(alice):
+    done = alice.run("--files", "all.txt", "-o", "typo", "--", "nosuch", "{input}", status=1)
     assert "cannot start nosuch" in done.stderr and "failed on all of its first files" in done.stderr
-    said = slurm.run("--files", "few.txt", "-o", "refused", "--option=-pnone", *COPY, status=1).stderr
+    said = alice.run("--files", "few.txt", "-o", "refused", "--option=-pnone", *COPY, status=1).stderr
     assert "the scheduler refuses the jobs" in said and "nvalid partition" in said
-    one = slurm.lists("one.txt", ["numbers/001.txt"])
-    assert "is that shared with the workers?" in slurm.run("--files", one, "-o", "/tmp/out", *COPY, status=1).stderr
+    one = alice.lists("one.txt", ["numbers/001.txt"])
+    assert "is that shared with the workers?" in alice.run("--files", one, "-o", "/tmp/out", *COPY, status=1).stderr
 
 
 @long
@@ -212,3 +199,16 @@ def test_a_physicist_needs_only_her_login(alice):
         words = "--files", "few.txt", "-o", "own", "--require", 'name == "worker-3" and cpu.level > 0', "--json"
         found = json.loads(laptop.run(BIN / "batchyard", "run", "--login", "alice@far", *words, *COPY).stdout)
     assert found["done"] == 12 and {row["node"] for row in alice.record("own")} == {"worker-3"}
+
+
+@long
+def test_transfers_and_outputs_hold_over_nfs_between_vms(tmp_path):
+    with batch_site(tmp_path, "slurm", "lab", worker="cpus=2") as site:
+        alice, files = Physicist(site), {f"{n}.txt": f"{n}\n" for n in range(24)}
+        alice.has("served", files)
+        with alice.serving("served", 2) as (url, counts):
+            alice.lists("urls.txt", (f"{url}/{name}" for name in files))
+            found = alice.json("--files", "urls.txt", "-o", "out", "--transfers", 2, "--merge", "cat", *COPY)
+            assert counts() == {"peak": 2, "refused": 0, "reads": 24} and not found["retries"]
+        assert alice.results("out") == {"merged.txt": "".join(files.values())}
+        assert {row["node"] for row in alice.record("out")} == {"worker-1", "worker-2"}

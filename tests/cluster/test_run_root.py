@@ -26,12 +26,11 @@ def alice(request, tmp_path_factory):
         yield alice
 
 
+@pytest.mark.parametrize("alice", ["slurm"], indirect=True)
 def test_inputs_come_from_xrootd(alice):
-    if alice.site.system != "slurm":
-        pytest.skip("no scheduler has a part in this")
     top = "root://head-1//data/user/alice"
-    alice.does(f"cd root; cp 0005.root '../a b.root'; xrdcp -s -p 000[0-4].root {top}/; xrdcp -s '../a b.root' {top}/")
     urls = [f"{top}/{name}.root" for name in (*(f"000{n}" for n in range(5)), "a b")]
+    alice.does("".join(f"xrdcp -s -p root/000{n}.root '{url}' & " for n, url in enumerate(urls)) + "wait")
     said = alice.run("--files", alice.lists("x.txt", [*urls, f"{top}/no.root"]), "-o", "x", *ANALYSE, status=2).stderr
     assert "1 of 7 inputs" in said and "no.root" in said
     alice.run("--files", alice.lists("x.txt", urls), "-o", "x", *ANALYSE)

@@ -134,9 +134,12 @@ def test_outputs_keep_the_folders_that_tell_them_apart():
 @given(st.lists(st.integers(-1, 100), min_size=1, max_size=40), st.integers(1, 3), st.integers(0, 200))
 def test_jobs_take_every_step_once_and_keep_a_files_together(sizes, analyses, job_size):
     names = [str(at) for at in range(len(sizes))]
-    stage = Files(Plan("i", "slurm", {str(n): [] for n in range(analyses)}, ""), Dataset(names, sizes, names, names))
+    stage = Files(
+        Plan("i", "slurm", {str(n): [] for n in range(analyses)}, "", job_size=job_size),
+        Dataset(names, sizes, names, names),
+    )
     keys = deque(all_keys := range(len(sizes) * analyses))
-    most_bytes, most_files = stage.sizing(keys, 2, job_size)
+    most_bytes, most_files = stage.sizing(keys, 2)
     lots = list(iter(lambda: stage.cut(keys, most_bytes, most_files), []))
     assert [key for lot in lots for key in lot] == list(all_keys)
     for lot in lots:
@@ -147,7 +150,7 @@ def test_jobs_take_every_step_once_and_keep_a_files_together(sizes, analyses, jo
 @pytest.mark.parametrize("count", [1, 64, 65, 5000])
 def test_a_level_of_merges_takes_each_part_once_in_order(count):
     parts = [str(number) for number in range(count)]
-    level = Level(Folder(Path("/")), Plan("i", "slurm", {"": []}, "", ["cat"]), {0: parts}, "")
+    level = Level(Folder(Path("/")), Plan("i", "slurm", {"": []}, "", ["cat"]), {0: parts}, "", 0)
     groups = [level.step(key)["inputs"] for key in range(len(level.outputs))]
     assert [path[1:] for group in groups for path in group] == parts and max(map(len, groups)) <= FAN_IN
 

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from batchyard import BatchyardError, InputError, User
 from batchyard.campaigns.onsite.folder import Dataset, Folder, Plan
+from batchyard.campaigns.onsite.record import Record as RunRecord
 from batchyard.campaigns.onsite.status import Status
 from batchyard.converge import ledger
 from batchyard.converge.ledger import Ledger, Proven
@@ -112,11 +113,11 @@ def test_a_run_of_format_1_opens_and_a_newer_one_is_left_alone(tmp_path):
     (tmp_path / ".batchyard/outputs/mu").mkdir(parents=True)
     (tmp_path / ".batchyard/outputs/mu/a.root").touch()
     assert folder.undone(plan, dataset) == [1] and Status(**folder.load("status")).is_over
-    assert [row["input"] for row in folder.recorded()] == ["/d/a.root"]
-    assert folder.record.read_text().endswith("}\n")
+    assert (record := RunRecord(folder)).outputs == {"mu/a.root"}
+    assert record.file.read_text().endswith("}\n")
     for name, text in RUN.items():
         (folder.hidden / name).write_text(text.replace('"format": 1', '"format": 2'))
-    for read in (lambda: folder.load("plan"), lambda: list(folder.recorded())):
+    for read in (lambda: folder.load("plan"), lambda: RunRecord(folder)):
         with pytest.raises(BatchyardError, match="newer batchyard"):
             read()
-    assert folder.record.read_text().endswith("cut sh")
+    assert record.file.read_text().endswith("cut sh")

@@ -50,9 +50,10 @@ def _call(*words: str, stdin: str = "", seconds: float = 60) -> str:
     environment = {name: value for name, value in os.environ.items() if not name.startswith(("SQUEUE_", "SINFO_"))}
     try:
         done = subprocess.run(words, input=stdin.encode(), capture_output=True, timeout=seconds, env=environment)
-    except (OSError, subprocess.TimeoutExpired) as error:
-        why = error.strerror if isinstance(error, OSError) else f"no answer in {seconds:.0f} s"
-        raise BatchyardError(f"{words[0]}: {why}") from None
+    except OSError as error:
+        raise BatchyardError(f"{words[0]}: {error.strerror}") from None
+    except subprocess.TimeoutExpired:  # as sbatch does while Slurm's table of jobs is full
+        raise QueueFullError(f"{words[0]} gave no answer in {seconds:.0f} s") from None
     if done.returncode:
         said = last_lines(done.stderr.decode(errors="replace"), 3).strip() or f"{words[0]} failed"
         raise (QueueFullError if re.search(_AT_A_LIMIT, said) else BatchyardError)(said)
@@ -114,7 +115,7 @@ class SlurmArrays(Arrays):
     def most(self) -> int | None:
         """Half of Slurm's table of jobs is left to others."""
         limits = dict(re.findall(r"^(MaxJobCount|MaxArraySize) *= (\d+)", _call("scontrol", "show", "config"), re.M))
-        return max(1, min(int(limits["MaxJobCount"]) // 2, int(limits["MaxArraySize"])))
+        return max(1, min(int(limits.get("MaxJobCount", 2000)) // 2, int(limits.get("MaxArraySize", 1000))))
 
 
 class TorqueArrays(Arrays):

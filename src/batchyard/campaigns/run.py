@@ -30,7 +30,7 @@ _WORD = r"\w[\w.+-]{0,99}"
 
 @dataclass(frozen=True)
 class Order:
-    """What the user asks for. When a run is resumed, what is not given stays as it was."""
+    """What the user asks for. When a run is resumed, what is not given stays as it was, but for `partial`."""
 
     files: str | Path | None = None  # a local list or catalogue, or a pattern on the cluster
     command: Sequence[str] = ()
@@ -105,6 +105,8 @@ class Run:
     def __init__(self, entrance: Entrance, output: str | None = None) -> None:
         if output is not None and (not output.strip() or "://" in output or not output.isprintable()):
             raise InputError(f"--output takes a folder that the cluster's nodes share, not {output!r}")
+        if re.search(r"\{(in|out)put\}", output or ""):
+            raise InputError("put -- before the command, or its options are taken for batchyard's")
         self._entrance, self._output, self._progress = entrance, output, entrance.progress
 
     @contextmanager
@@ -139,7 +141,9 @@ class Run:
             with self._desk(is_new=True) as (desk, _):
                 plan = Plan("", self._entrance.system(), **packed, **order.settings(self._entrance))
                 suffix = order.suffix and "." + order.suffix.removeprefix(".")
-                found = desk.ask("take", files=files, suffix=suffix, transfers=plan.transfers)
+                found = desk.ask(
+                    "take", files=files, suffix=suffix, transfers=plan.transfers, analyses=len(plan.analyses)
+                )
                 status = self._begin(desk, plan, sandbox)
         size = f", {shown_size(found['bytes'])}" if found["bytes"] >= 1 << 20 else ""
         self._progress.say(f"{found['files']:,} file{'s' * (found['files'] > 1)}{size}; results go to {status.output}")

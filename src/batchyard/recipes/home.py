@@ -7,7 +7,7 @@ from pydantic import Field
 from batchyard.model.checks import Listening, Succeeds
 from batchyard.model.errors import InputError, listed
 from batchyard.model.recipe import Yields, recipe
-from batchyard.model.resources import Command, Directory, File, Package, Service, Template
+from batchyard.model.resources import Command, Directory, Package, Service, Template
 from batchyard.model.schema import matching
 from batchyard.model.view import CONTAINER_HOMES, DATA, PROOF_USER, STATE, NodeView
 from batchyard.recipes import nfs, sssd
@@ -90,8 +90,9 @@ def _serve(node: NodeView) -> Yields:
     groups = {name: group_of(node, name) for name in node.settings["users"].root} | {PROOF_USER: PROOF_USER}
     for name, group in groups.items():
         yield Directory(f"{HOMES}/{name}", owner=name, group=group, mode=0o700, once=True)
-    # `batchyard run` locks its bytes, to count all users' transfers.
-    yield File(f"{HOMES}/.batchyard-transfers", mode=0o666)
+    # `batchyard run` locks its bytes. Any user can write to it, so it is never read.
+    slots = f"{HOMES}/.batchyard-transfers"
+    yield Command("count all users' transfers", run=f"install -m 666 /dev/null {slots}", unless=f"test -f {slots}")
     if directory := sssd.settings_file(node):
         make = f"{sssd.SCRIPT} homes {HOMES}"
         yield Command("make the homes of the directory's users", run=make, on_change=[directory])

@@ -17,7 +17,6 @@ from pathlib import Path
 from batchyard.campaigns.onsite import intake
 from batchyard.campaigns.onsite.folder import HIDDEN, Dataset, Folder, Plan, Row, write
 from batchyard.campaigns.onsite.locks import is_locked, lock
-from batchyard.campaigns.onsite.stages import merged_file
 from batchyard.campaigns.onsite.status import Status
 from batchyard.model.errors import BatchyardError, InputError, last_lines, listed
 
@@ -70,9 +69,11 @@ class Desk:
             return Dataset(paths := intake.expand(files["pattern"]), [-1] * len(paths), [""] * len(paths))
         return Dataset(list(map(intake.absolute, files["sources"])), files["sizes"], files["sums"])
 
-    def take(self, files: Row, suffix: str | None, transfers: int) -> Row:
+    def take(self, files: Row, suffix: str | None, transfers: int, analyses: int) -> Row:
         """Check a new run's dataset. Nothing is written yet."""
         dataset = self._dataset = self._dataset_of(files)
+        if len(dataset.sources) * analyses > intake.MOST_FILES:
+            raise InputError(f"the run would be past the limit of {intake.MOST_FILES:,} outputs")
         self._told = time.monotonic()
         intake.measure(dataset, transfers, lambda done: self._count(len(dataset.sources), done))
         dataset.names = intake.output_names(dataset.sources, suffix)
@@ -140,10 +141,8 @@ class Desk:
 
     def _counted(self, plan: Plan, dataset: Dataset) -> Status:
         """By the outputs that are in place."""
-        merged = [merged_file(self._folder, dataset, name) for name in plan.analyses if plan.merge]
-        total, is_merged = len(dataset.sources) * len(plan.analyses), [file.exists() for file in merged]
-        undone = [key for key in self._folder.undone(plan, dataset) if not (merged and is_merged[key % len(merged)])]
-        return Status(str(self._folder.top), total=total, done=total - len(undone))
+        total = len(dataset.sources) * len(plan.analyses)
+        return Status(str(self._folder.top), total=total, done=total - len(self._folder.undone(plan, dataset)))
 
     def _start_steward(self, plan: Plan, status: Status, held: int) -> None:
         """It inherits the lock, and runs a copy of this code that the jobs can see too."""

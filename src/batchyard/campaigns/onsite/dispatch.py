@@ -19,7 +19,7 @@ from batchyard.campaigns.onsite.stages import Stage
 from batchyard.model.errors import BatchyardError, last_lines
 
 ASK_SECONDS = 5
-_HOSTS_SECONDS = 15
+_HOSTS_SECONDS, _GROW_SECONDS = 15, 30
 # For how long a job may say nothing, by the scheduler's last word. It lists a dead worker's job for many minutes.
 _SILENCE = {"running": 60, "unlisted": 20, "ended": -1, "waiting": float("inf")}
 _CORES_OF_AN_EMPTY_CLUSTER = 8
@@ -57,7 +57,7 @@ class Dispatch:
         self.jobs: dict[str, Job] = {}
         self.hosts: dict[str, Host] = {}
         self.silent = self.full = ""  # why the scheduler does not answer, and why it takes no more
-        self._most = self._array_size = plan.jobs
+        self._limit = self._most = self._array_size = plan.jobs
         self._asked = self._surveyed = self._refused = -float("inf")
         self._read, self.refusals, self._turn = time.monotonic(), 0, 0
         self._spared: set[str] = set()  # jobs that end by themselves, or have been cancelled
@@ -95,10 +95,13 @@ class Dispatch:
         if time.monotonic() - self._asked < ASK_SECONDS and not now:
             return
         began = time.monotonic()
+        if self._most < self._limit and began - self._refused > _GROW_SECONDS:  # the user's other jobs may have ended
+            self._most = self._array_size = min(self._limit, 2 * self._most)
+            self._refused = began - ASK_SECONDS
         try:
             if began - self._surveyed > _HOSTS_SECONDS:
                 if self._surveyed < 0:
-                    self._most = min(self._most, self._arrays.most() or self._most)
+                    self._limit = self._most = min(self._limit, self._arrays.most() or self._limit)
                 self.hosts, self._surveyed = {node_of(host.name): host for host in self._arrays.hosts()}, began
             listed, self.silent = self._arrays.elements(self._prefix), ""
         except BatchyardError as error:
@@ -192,7 +195,8 @@ class Dispatch:
                 self._submit(stage, some, shuns, avoid, pinned)
                 lots, self.refusals = lots[len(some) :], 0
             except BatchyardError as error:
-                self.ask(now=True)
+                if not isinstance(error, QueueFullError):
+                    self.ask(now=True)
                 if self.silent:
                     break
                 if len(some) == 1:
@@ -204,7 +208,8 @@ class Dispatch:
         return lots
 
     def _refuse(self, error: BatchyardError) -> None:
-        self.full, self._array_size = str(error), min(self._most, 16)
+        self.full = str(error)
+        self._most = self._array_size = max(1, len(self.jobs))
         if not (isinstance(error, QueueFullError) or self.jobs):
             self.refusals += 1
             if self.refusals >= _REFUSALS:

@@ -16,6 +16,7 @@ from batchyard.model.errors import BatchyardError
 
 FORMAT = 1
 HIDDEN = ".batchyard"
+OUTPUTS = f"{HIDDEN}/outputs"  # those that are merged stay hidden, so that nobody counts them twice
 
 Row = dict[str, Any]
 
@@ -44,6 +45,10 @@ class Dataset:
     sizes: list[int]  # -1 where it is not known
     sums: list[str]  # as `adler32:1a2b3c4d`, or empty
     names: list[str] = field(default_factory=list)  # of the outputs
+
+    @property
+    def suffix(self) -> str:
+        return Path(self.names[0]).suffix
 
 
 def digest_of(value: object) -> str:
@@ -90,7 +95,7 @@ def missing(top: Path, names: Iterable[str]) -> Iterator[int]:
 class Folder:
     def __init__(self, top: Path) -> None:
         self.top, self.hidden = top, top / HIDDEN
-        self.record, self.log = self.hidden / "record.jsonl", self.hidden / "steward.log"
+        self.log = self.hidden / "steward.log"
 
     def load(self, name: str) -> Row:
         try:
@@ -122,26 +127,14 @@ class Folder:
         """It has the run's id in its name, so a job of a deleted run can put nothing into a new one."""
         return self.hidden / plan.id
 
-    def outputs(self, plan: Plan) -> Path:
-        """Those that are merged stay hidden, so that nobody counts them twice."""
-        return self.hidden / "outputs" if plan.merge else self.top
+    def merged(self, dataset: Dataset, analysis: str, *, partial: bool = False) -> Path:
+        return self.top / analysis / f"merged{'-partial' * partial}{dataset.suffix}"
 
     def undone(self, plan: Plan, dataset: Dataset) -> list[int]:
-        """The steps whose outputs are not in place. Each file has one step for each analysis, side by side."""
-        top, count = self.outputs(plan), len(plan.analyses)
-        places = enumerate(missing(top / name, dataset.names) for name in plan.analyses)
+        """The steps whose outputs are neither in place nor merged. A file's steps, one for each analysis, are adjacent."""
+        top, count = self.top / (OUTPUTS * bool(plan.merge)), len(plan.analyses)
+        places = enumerate(
+            () if plan.merge and is_there(self.merged(dataset, name)) else missing(top / name, dataset.names)
+            for name in plan.analyses
+        )
         return sorted(file * count + analysis for analysis, files in places for file in files)
-
-    def recorded(self) -> Iterator[Row]:
-        """A row that a crash has cut short is dropped from the file."""
-        if not is_there(self.record):
-            write(self.record, json.dumps({"format": FORMAT}) + "\n")
-        with self.record.open("r+b") as opened:
-            if (version := json.loads(opened.readline())["format"]) != FORMAT:
-                raise BatchyardError(f"{self.record} is from a newer batchyard (format {version})")
-            for row in opened:
-                if row.endswith(b"\n"):
-                    with suppress(ValueError):
-                        yield json.loads(row)
-                else:
-                    opened.truncate(opened.tell() - len(row))

@@ -22,7 +22,7 @@ from pathlib import Path
 from batchyard.batch.arrays import node_of
 from batchyard.campaigns.onsite.folder import Folder, Row, append, is_there
 from batchyard.campaigns.onsite.tally import Kind
-from batchyard.campaigns.onsite.transfer import WrongContentError, check_in_place, fetch, publish
+from batchyard.campaigns.onsite.transfer import WrongContentError, check_in_place, fetch, publish, remove
 from batchyard.streams import UnavailableError
 
 BEAT_SECONDS = 5
@@ -144,7 +144,7 @@ class Job:
             self._fail(step, "node", f"cannot store the output: {error}")
         finally:
             shutil.rmtree(here, ignore_errors=True)
-            shutil.rmtree(draft, ignore_errors=True) if draft.is_dir() else draft.unlink(missing_ok=True)
+            remove(draft)
         return None
 
     def _fail(self, step: Row, kind: Kind, why: str) -> None:

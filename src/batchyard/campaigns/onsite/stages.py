@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
+import os
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Collection, Sequence
 from math import ceil
-from pathlib import Path, PurePosixPath
 from urllib.parse import unquote, urlsplit
 
-from batchyard.campaigns.onsite.folder import HIDDEN, Dataset, Folder, Plan, Row, digest_of
+from batchyard.campaigns.onsite.folder import HIDDEN, OUTPUTS, Dataset, Folder, Plan, Row, digest_of
 
 FAN_IN = 64
 _JOB_BYTES, _JOB_FILES, _JOBS_PER_CORE = 4 << 30, 1000, 4
@@ -26,6 +26,7 @@ class Stage(ABC):
     name: str
     commands: list[list[str]]  # by analysis
     merging: bool
+    job_size = 0
 
     @abstractmethod
     def analysis_of(self, key: int) -> int: ...
@@ -34,16 +35,20 @@ class Stage(ABC):
     def step(self, key: int) -> Row:
         """What a job needs to know of it. Its output is relative to the run's folder."""
 
+    @abstractmethod
+    def about(self, key: int) -> Row:
+        """Its input and its analysis, for the record."""
+
     def file_of(self, key: int) -> int:
         return key
 
     def size_of(self, key: int) -> int:
         return 1
 
-    def sizing(self, keys: Collection[int], cores: int, job_size: int) -> tuple[int, int]:
+    def sizing(self, keys: Collection[int], cores: int) -> tuple[int, int]:
         """The most bytes and files of a job. Each core gets a few jobs, so that all end at about the same time."""
-        if job_size and not self.merging:
-            return job_size, _JOB_FILES
+        if self.job_size:
+            return self.job_size, _JOB_FILES
         sizes, jobs = {self.file_of(key): self.size_of(key) for key in keys}, _JOBS_PER_CORE * cores
         return min(_JOB_BYTES, ceil(sum(sizes.values()) / jobs)), min(_JOB_FILES, ceil(2 * len(sizes) / jobs))
 
@@ -64,8 +69,8 @@ class Files(Stage):
 
     def __init__(self, plan: Plan, dataset: Dataset) -> None:
         self._dataset, self._names = dataset, list(plan.analyses)
-        self._top = PurePosixPath(f"{HIDDEN}/outputs" if plan.merge else "")
-        self.commands = list(plan.analyses.values())
+        self._folders = [f"{OUTPUTS}/" * bool(plan.merge) + f"{name}/" * bool(name) for name in self._names]
+        self.commands, self.job_size = list(plan.analyses.values()), plan.job_size
 
     def analysis_of(self, key: int) -> int:
         return key % len(self._names)
@@ -83,21 +88,30 @@ class Files(Stage):
             "key": key,
             "analysis": analysis,
             "inputs": [data.sources[file]],
-            "name": name if name.strip(".") and "\0" not in name and len(name.encode()) < 256 else "input",
+            "name": name if name.strip(".") and "\0" not in name and len(os.fsencode(name)) < 256 else "input",
             "size": data.sizes[file],
             "sum": data.sums[file],
-            "output": str(self._top / self._names[analysis] / data.names[file]),
+            "output": self.output_of(key),
         }
+
+    def output_of(self, key: int) -> str:
+        return self._folders[self.analysis_of(key)] + self._dataset.names[self.file_of(key)]
+
+    def about(self, key: int) -> Row:
+        return {"input": self._dataset.sources[self.file_of(key)], "analysis": self._names[self.analysis_of(key)]}
 
 
 class Level(Stage):
-    """Merges each analysis's parts in groups, which keep their order. Its name tells one set of parts from another."""
+    """Merges each analysis's parts in groups, which keep their order.
+
+    Its name changes with the parts and with `made`, the number of outputs ever made, so no stale merge is used again.
+    """
 
     merging = True
 
-    def __init__(self, folder: Folder, plan: Plan, parts: dict[int, list[str]], suffix: str) -> None:
-        self.name, self._top = digest_of([plan.merge, plan.sandbox, parts]), folder.top
-        self.commands = [plan.merge] * len(plan.analyses)
+    def __init__(self, folder: Folder, plan: Plan, parts: dict[int, list[str]], suffix: str, made: int) -> None:
+        self.name, self._top = digest_of([plan.merge, plan.sandbox, parts, made]), folder.top
+        self.commands, self._names = [plan.merge] * len(plan.analyses), list(plan.analyses)
         self._groups = [(analysis, group) for analysis, own in parts.items() for group in _even_groups(own)]
         self.outputs = [f"{HIDDEN}/{plan.id}/merging/{self.name}/{key}{suffix}" for key in range(len(self._groups))]
 
@@ -109,15 +123,12 @@ class Level(Stage):
         inputs = [str(self._top / part) for part in parts]
         return {"key": key, "analysis": analysis, "inputs": inputs, "output": self.outputs[key]}
 
+    def about(self, key: int) -> Row:
+        analysis, parts = self._groups[key]
+        what = f"the merge of {len(parts)} outputs from {self._top / parts[0]} on"
+        return {"input": what, "analysis": self._names[analysis]}
+
 
 def _even_groups(parts: Sequence[str]) -> list[Sequence[str]]:
     count = ceil(len(parts) / FAN_IN)
     return [parts[len(parts) * at // count : len(parts) * (at + 1) // count] for at in range(count)]
-
-
-def suffix_of(dataset: Dataset) -> str:
-    return Path(dataset.names[0]).suffix
-
-
-def merged_file(folder: Folder, dataset: Dataset, analysis: str, *, partial: bool = False) -> Path:
-    return folder.top / analysis / f"merged{'-partial' * partial}{suffix_of(dataset)}"

@@ -3,6 +3,8 @@
 import sys
 from pathlib import Path
 
+from batchyard.model.errors import BatchyardError
+
 
 def main() -> None:
     code, program, *words = sys.argv
@@ -15,7 +17,10 @@ def main() -> None:
         from batchyard.campaigns.onsite.folder import Folder
         from batchyard.campaigns.onsite.steward import Steward
 
-        Steward(Folder(Path(words[0])), [*PYTHON, code]).run()
+        try:
+            Steward(Folder(Path(words[0])), [*PYTHON, code]).run()
+        except (OSError, BatchyardError) as error:  # its jobs go on, for the next one
+            sys.exit(str(error))
     else:
         from batchyard.campaigns.onsite.desk import serve
 

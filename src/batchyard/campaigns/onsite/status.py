@@ -38,3 +38,19 @@ class Status:
     def is_under_way(self) -> bool:
         """The scheduler has taken jobs, or will once it has room."""
         return bool(self.queued or self.running or self.waits_for_room)
+
+
+class Pace:
+    """Estimates the time left from the bytes done since the first job began."""
+
+    def __init__(self, total: int) -> None:
+        self._total, self._done, self._began = total, 0, 0.0
+
+    def begin(self, now: float) -> None:
+        self._began = self._began or now
+
+    def add(self, size: int) -> None:
+        self._done += size
+
+    def seconds_left(self, now: float) -> int | None:
+        return round((now - self._began) * (self._total - self._done) / self._done) if self._done else None

@@ -69,7 +69,7 @@ class Tally:
         self._proven.add((node, analysis))
         self._working.add(analysis)
         self._strikes.pop((node, analysis), None)
-        self._troubles.pop(step, None)
+        self._resting.pop(step, None)  # a new steward may have found it in two jobs
         if analysis in self._untried:
             self._untried.remove(analysis)
             self._fresh += self._shelved
@@ -99,7 +99,11 @@ class Tally:
             self._resting[step] = now + 2**trouble.tries
 
     def ended(self, job: str, untouched: Iterable[int], usable: Collection[str], now: float) -> None:
-        self._fresh.extendleft(sorted(untouched, reverse=True))
+        for step in sorted(untouched, reverse=True):
+            if step in self._troubles:
+                self._resting[step] = now
+            else:
+                self._fresh.appendleft(step)
         for step in self._doubts.pop(job, ()):
             if set(usable) - self._troubles[step].nodes:
                 self._resting[step] = now
@@ -107,7 +111,7 @@ class Tally:
                 self._give_up(step)
 
     def _give_up(self, step: int) -> None:
-        self.failed[step] = trouble = self._troubles.pop(step)
+        self.failed[step] = trouble = self._troubles[step]
         self._finals[analysis := self._analysis_of(step)] += 1
         for node in trouble.nodes:
             self._strikes[node, analysis].pop(step, None)
@@ -125,8 +129,6 @@ class Tally:
             self._shelved += (step for step in (*self._resting, *self._fresh) if self._analysis_of(step) in hopeless)
             self._fresh = deque(step for step in self._fresh if self._analysis_of(step) not in hopeless)
             self._resting = {s: at for s, at in self._resting.items() if self._analysis_of(s) not in hopeless}
-        while self._fresh and self._fresh[0] in self._troubles:  # its second job was taken back
-            self._resting[self._fresh.popleft()] = now
         for step in sorted(step for step, until in self._resting.items() if until <= now):
             shunned = avoided | self._troubles[step].nodes
             groups[shunned if set(usable) - shunned else avoided].append(step)

@@ -79,6 +79,13 @@ def _files_of(path: Path) -> list[Path]:
     return [each for each in path.rglob("*") if each.is_file()] if path.is_dir() else [path]
 
 
+def remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        path.unlink(missing_ok=True)
+
+
 def publish(made: Path, draft: Path, output: Path, most: int) -> int:
     """Put a file or a folder in place, whole or not at all. Gives its size."""
     size = sum(file.stat().st_size for file in _files_of(made))
