@@ -47,7 +47,7 @@ class Physicist:
 
     def does(self, command, stdin=""):
         reply = self.site.live.link("head-1").run(line("runuser", "-l", "alice", "-c", command), stdin.encode(), 600)
-        assert not reply.status, reply.err.decode()
+        assert not (reply.status or b"fatal error" in reply.err), reply.err.decode()
         return reply.text.strip()
 
     def has(self, folder, files):
@@ -92,7 +92,8 @@ class Physicist:
         """Gives the URL of a folder of hers, and a function that tells what its server has seen."""
         server, source = self.site.live.link("worker-2"), Path(__file__).with_name("storage_server.py").read_bytes()
         server.run("cat >/run/storage.py", source)
-        server.script(f"systemd-run -u storage python3 /run/storage.py /home/alice/{folder} 8000 {seconds}", "serve")
+        serve = f"python3 /run/storage.py /home/alice/{folder} 8000 {seconds}"
+        server.script(f"systemd-run -u storage --uid alice {serve}", "serve")
         script = "import urllib.request as r; print(r.urlopen('http://localhost:8000/counts').read().decode())"
         ask = line("python3", "-c", script)
 

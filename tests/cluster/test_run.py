@@ -57,6 +57,7 @@ def test_files_go_through_jobs_and_a_tree_of_merges_with_no_laptop(alice):
     assert len({row["job"] for row in rows}) < 35
     assert "holds a run already" in alice.run(*words, *COPY, status=2).stderr
     alice.site.settles()
+    assert alice.does("stat -c %a my*results/merged.txt") == "644"
     assert "undelivered" not in alice.does("ls")
 
 

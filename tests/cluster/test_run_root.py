@@ -43,7 +43,10 @@ def test_every_input_counts_once_though_workers_die_and_the_scheduler_stops(alic
 
     def reaches(share):
         status = "cat /home/alice/out/.batchyard/status.json || echo {}"
-        eventually(lambda: json.loads(site.head(status)).get("done", 0) >= share * alice.count, 600)
+        count = share * alice.count
+        eventually(
+            lambda: client.process.poll() is not None or json.loads(site.head(status)).get("done", 0) >= count, 900
+        )
 
     with alice.serving("root", 0.2) as (url, counts):
         urls = [f"{url}/{number:04}.root" for number in range(alice.count)]

@@ -60,6 +60,8 @@ class Dispatch:
         self._limit = self._most = self._array_size = plan.jobs
         self._asked = self._surveyed = self._refused = -float("inf")
         self._read, self.refusals, self._turn = time.monotonic(), 0, 0
+        os.umask(umask := os.umask(0))
+        self._umask = umask  # the login's, which Torque would not pass on
         self._spared: set[str] = set()  # jobs that end by themselves, or have been cancelled
         for file in self._folder.glob("*.task"):
             with suppress(ValueError):
@@ -229,6 +231,7 @@ class Dispatch:
             self._adopt(f"{name}-{index}", task)
         own, login = f'{shlex.quote(str(self._folder / name))}-"$index"', """bash -lc 'exec "$@"' -"""
         script = f"""[ -d {shlex.quote(str(self._folder))} ] || exit
+umask {self._umask:03o}
 exec {login} {shlex.join(self._launcher)} job {own} "$node" </dev/null >/dev/null 2>>{own}.err
 """
         try:

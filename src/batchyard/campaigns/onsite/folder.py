@@ -131,7 +131,7 @@ class Folder:
         return self.top / analysis / f"merged{'-partial' * partial}{dataset.suffix}"
 
     def undone(self, plan: Plan, dataset: Dataset) -> list[int]:
-        """The steps whose outputs are neither in place nor merged. A file's steps, one for each analysis, are adjacent."""
+        """The steps whose outputs are neither in place nor merged. A file has one for each analysis, in a row."""
         top, count = self.top / (OUTPUTS * bool(plan.merge)), len(plan.analyses)
         places = enumerate(
             () if plan.merge and is_there(self.merged(dataset, name)) else missing(top / name, dataset.names)

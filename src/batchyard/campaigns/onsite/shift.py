@@ -108,7 +108,7 @@ class Shift:
         if stage.merging:
             self.makers[stage.step(key)["output"]] = job.node * is_own
         elif is_own:
-            facts = {name: event[name] for name in ("at", "seconds", "bytes") if name in event}
+            facts: Row = {name: event[name] for name in ("at", "seconds", "bytes") if name in event}
             where = {"output": stage.step(key)["output"], "node": job.node, "job": job.name, "program": job.program}
             self._record.add({**stage.about(key), **where, **facts})
 
