@@ -112,7 +112,8 @@ class Tally:
 
     def _give_up(self, step: int) -> None:
         self.failed[step] = trouble = self._troubles[step]
-        self._finals[analysis := self._analysis_of(step)] += 1
+        analysis = self._analysis_of(step)
+        self._finals[analysis] += 1
         for node in trouble.nodes:
             self._strikes[node, analysis].pop(step, None)
 
