@@ -132,7 +132,7 @@ def test_a_wrong_checksum_fails_its_file_alone(alice):
 def test_a_node_that_fails_everything_is_avoided(alice):
     alice.writes("fussy", 'case $(uname -n) in worker-1*) exit 127 ;; esac; sleep 0.3; cp "$1" "$2"')
     said = alice.run("--files", "all.txt", "-o", "fussy", "--", "./fussy", "{input}", "{output}").stderr
-    assert "worker-1 fails everything, and is avoided" in said
+    assert "worker-1 has failed several files in a row, and is avoided" in said
     assert alice.results("fussy") == alice.numbers
 
 

@@ -84,5 +84,3 @@ def choose(tree: Tree, patterns: Iterable[str]) -> list[int]:
     while counters := {counter for index in chosen for counter in tree.branches[index].counters} - chosen:
         chosen |= counters
     return sorted(chosen)
-
-

@@ -2,66 +2,22 @@
 
 import csv
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from functools import lru_cache
 from itertools import chain
 from pathlib import Path
 from urllib.parse import urlsplit
 
+from batchyard.campaigns.cells import chooser
 from batchyard.campaigns.onsite.folder import Dataset
 from batchyard.campaigns.onsite.intake import MOST_FILES
 from batchyard.model.errors import InputError, listed, unknown
-from batchyard.model.query import Query
 
 MOST_BYTES, MOST_CHARACTERS = 2 << 30, 1 << 16  # of the file, and of a line
 _SCHEMES = ("http", "https", "root", "roots", "xroot", "xroots")
 _SOURCES = ("path", "url", "pfn", "file", "filename", "file_name", "files", "input", "lfn", "name")
 _DIGITS = {"adler32": 8, "md5": 32, "sha1": 40, "sha256": 64}
 _LOOKS_LIKE_A_SOURCE = re.compile(r"~?/|\w+://")
-
-Lines = Iterator[tuple[int, str]]
-
-
-class _Spelt:
-    """A number in a cell also equals its own text, as a run's does in `run == "0123"`."""
-
-    text: str
-
-    def __eq__(self, other: object) -> bool:
-        return self.text == other if isinstance(other, str) else super().__eq__(other)
-
-    def __ne__(self, other: object) -> bool:
-        return not self == other
-
-
-class _Whole(_Spelt, int):
-    pass
-
-
-class _Real(_Spelt, float):
-    pass
-
-
-class _Truth(_Spelt, int):
-    pass
-
-
-def _value(cell: str, delimiter: str) -> object:
-    """Where a semicolon parts the cells, a comma is the decimal sign."""
-    value: _Spelt
-    if re.fullmatch(r"[+-]?[0-9]{1,100}", cell):
-        value = _Whole(cell)
-    elif re.fullmatch(
-        r"[+-]?[0-9]*\.?[0-9]+(e[+-]?[0-9]+)?", number := cell.lower().replace(",", "." if delimiter == ";" else ",")
-    ):
-        value = _Real(number)
-    elif cell.lower() in ("true", "yes", "false", "no"):
-        value = _Truth(cell.lower() in ("true", "yes"))
-    else:
-        return cell or None
-    value.text = cell
-    return value
 
 
 def _source(text: str) -> str:
@@ -93,20 +49,6 @@ def _checksum(column: str, cell: str) -> str:
 
 def _key(title: str) -> str:
     return re.sub(r"\W+", "_", title.strip().lstrip("#").strip()).strip("_").lower()
-
-
-def _chooser(where: str, titles: list[str], delimiter: str) -> Callable[[list[str]], bool]:
-    query, places = Query(f"({where})"), {}
-    for name in query.names:
-        if name.lower() not in titles:
-            raise InputError(f"--where: {unknown('column', name, filter(None, titles))}; text needs quotes")
-        places[name] = titles.index(name.lower())
-
-    @lru_cache(1 << 16)
-    def holds(cells: tuple[str, ...]) -> bool:
-        return query.holds({name: _value(cell, delimiter) for name, cell in zip(places, cells, strict=True)})
-
-    return lambda row: holds(tuple(row[place] for place in places.values()))
 
 
 class _Reader:
@@ -175,13 +117,15 @@ class _Reader:
             raise ValueError(f'two columns are called "{twice[0]}"')
         if self._where and not has_titles:
             raise ValueError("--where needs a catalogue, whose first row names its columns")
-        is_chosen = _chooser(self._where, titles, delimiter) if self._where else lambda _: True
+        is_chosen = chooser(self._where, titles, delimiter) if self._where else lambda _: True
         size = next((titles.index(name) for name in ("bytes", "size_bytes") if name in titles), None)
         checksum = next((name for name in (*reversed(_DIGITS), "checksum") if name in titles), None)
         source = None
         for row in rows if has_titles else chain([first], rows):
-            if not any(row) or row[0].startswith("#"):
+            if not any(row) or re.match(r"#+( |$|~?/|\w+://)", row[0]):
                 continue
+            if row[0].startswith("#"):
+                raise ValueError(f"is {row[0]!r:.40} a value, or a comment? A comment needs a space after its #")
             if any(row[len(titles) :]):
                 raise ValueError(f"it has more cells than the first row; put a name that holds {delimiter!r} in quotes")
             row += [""] * (len(titles) - len(row))
@@ -193,10 +137,10 @@ class _Reader:
                 raise ValueError(str(error).replace(f"({self._where})", self._where)) from None
             if not row[source]:
                 raise ValueError("it names no file")
-            if size is not None and not re.fullmatch("[0-9]{0,18}", row[size]):
+            if size is not None and not re.fullmatch(r"([0-9]{1,18}(\.0)?)?", row[size]):
                 raise ValueError(f"{row[size]!r:.40} is no number of bytes")
             stated = _checksum(checksum, cell) if checksum and (cell := row[titles.index(checksum)]) else ""
-            self._add(row[source], int(row[size]) if size is not None and row[size] else -1, stated)
+            self._add(row[source], int(row[size].removesuffix(".0")) if size is not None and row[size] else -1, stated)
 
 
 def is_pattern(files: str) -> bool:

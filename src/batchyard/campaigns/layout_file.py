@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from batchyard.campaigns.baskets import Basket, Branch, Tree
-from batchyard.model.errors import unknown, InputError, listed, printable
+from batchyard.model.errors import InputError, listed, printable, unknown
 
 _TREES = {"TTree", "TNtuple", "TNtupleD"}
 _COLLECTIONS = {3, 4}  # the types of split branch that have baskets of their own, for the lengths

@@ -24,14 +24,11 @@ from batchyard.cli.context import (
     write_json,
 )
 from batchyard.cli.display import progress_display, show
-from batchyard.model.errors import InputError, last_lines, listed, printable
+from batchyard.model.errors import InputError
 
 if TYPE_CHECKING:
     from batchyard.campaigns.entrance import Entrance
-    from batchyard.campaigns.onsite.status import Status
-    from batchyard.progress import Progress
 
-_SHOWN_FAILURES = 5
 Words = list[str] | None
 
 
@@ -43,7 +40,7 @@ def _entrance(inventory: Path | None, login: str | None, user: str, system: str)
     has_inventory = named_inventory(inventory) or Path("inventories").is_dir()
     if login and user:
         raise InputError("with --login, the jobs are those of that login; leave out --user")
-    if login := login or (None if user or inventory else os.environ.get("BATCHYARD_LOGIN")):
+    if login := login or (None if user or inventory or given_before_command else os.environ.get("BATCHYARD_LOGIN")):
         with progress_display() as progress, entrance.by_login(login, progress, system) as at:
             yield at
     elif has_inventory:
@@ -54,75 +51,6 @@ def _entrance(inventory: Path | None, login: str | None, user: str, system: str)
             yield entrance.here(progress, system)
     else:
         raise InputError("where is the cluster? Name your login with --login USER@HOST, or its inventory with -i")
-
-
-def _detail(status: "Status") -> str:
-    from batchyard.model.schema import shown_duration
-
-    counts = {"running": status.running, "queued": status.queued}
-    parts = [f"jobs: {', '.join(f'{count:,} {word}' for word, count in counts.items() if count) or 'none'}"]
-    parts += [f"{status.failed:,} failed"] * bool(status.failed)
-    parts += [f"about {shown_duration(status.seconds_left)} left"] if status.seconds_left else []
-    return "; ".join(parts)
-
-
-class _Follower:
-    def __init__(self, progress: "Progress") -> None:
-        self._progress, self._said = progress, set[str]()
-
-    def __call__(self, status: "Status") -> None:
-        news = [f"note: {status.note}"] * bool(status.note)
-        news += [f"note: trying a file again, after {status.setback}"] * bool(status.setback and len(self._said) < 20)
-        news += [f"note: {node} fails everything, and is avoided" for node in status.avoided]
-        news += [f"note: {each['input']} has failed: {each['error']}" for each in status.failures[:_SHOWN_FAILURES]]
-        for text in (text for text in news if text not in self._said):
-            self._said.add(text)
-            self._progress.say(printable(text))
-        if status.state == "merging":
-            self._progress.count("merges", status.merges_done, status.merges, _detail(status))
-        else:
-            self._progress.count("files", status.done, status.total, _detail(status))
-
-
-def _failure_lines(status: "Status") -> Iterator[str]:
-    """Files that failed alike share one log."""
-    alike: dict[tuple[str, str], list[dict[str, str]]] = {}
-    for failure in status.failures:
-        alike.setdefault((failure["analysis"], failure["error"]), []).append(failure)
-    for (analysis, error), (first, *others) in list(alike.items())[:_SHOWN_FAILURES]:
-        where = f" on {first['node']}" * bool(first["node"]) + f" (try {first['tries']})" * (int(first["tries"]) > 1)
-        yield printable(f"error: {first['input']}: {f'{analysis}: ' * bool(analysis)}{error}{where}")
-        yield from (f"     {printable(row.expandtabs())}" for row in last_lines(first["log"], 10).splitlines())
-        yield from [f"       Its log: {first['log_file']}"] * bool(first["log_file"])
-        if others:
-            yield printable(f"       The same for {listed((each['input'] for each in others), _SHOWN_FAILURES)}")
-    if status.failed > _SHOWN_FAILURES:
-        yield f"All {status.failed:,} failures are in {status.output}/.batchyard/record.jsonl"
-    if status.error:
-        yield f"error: {status.error}"
-
-
-def _summary_lines(status: "Status", again: str) -> Iterator[str]:
-    counts = f"{status.done:,} of {status.total:,} outputs are done"
-    tried = f", after {status.retries:,} more tries" * bool(status.retries)
-    if status.state == "done":
-        yield f"done: {counts}{tried}" + (
-            f", and merged into {listed(status.merged)}" if status.merged else f", in {status.output}"
-        )
-    elif status.is_over:
-        yield f"{status.state}: {counts}" + f", and {status.failed:,} failed" * bool(status.failed)
-        yield from (f"merged: {file}" for file in status.merged)
-        yield from ["A partial set is not merged, unless you add --partial."] * status.unmerged
-        yield f"To do the rest: {again} --resume"
-    else:
-        yield f"{'cancelled' if status.is_cancelled else status.state}: {counts}; {_detail(status)}"
-        yield from [f"note: {status.note}"] * bool(status.note)
-        yield from [printable(f"note: the last setback was {status.setback}")] * bool(status.setback)
-        yield from [f"note: avoided, as they fail everything: {listed(status.avoided)}"] * bool(status.avoided)
-        if status.is_cancelled:
-            yield f"Running jobs finish the files that they have. To end them: {again} --cancel --now"
-        else:
-            yield f"To see how far it is: {again} --status"
 
 
 def _train(analyses: list[str]) -> dict[str, list[str]]:
@@ -176,6 +104,7 @@ def run(
         output, command = (command or [""])[0], None
     cooperate()
     from batchyard.campaigns.run import Order, Run
+    from batchyard.cli.run_display import Follower, failure_lines, summary_lines
     from batchyard.model.schema import parse_size
     from batchyard.tasks import exit_on_interrupt
 
@@ -215,11 +144,11 @@ def run(
             later = shlex.join([*again, "--output", found.output])
             exit_on_interrupt(f"The run goes on. To stop it: {later} --cancel")
             # Even with --detach, it stays until the scheduler has taken the first jobs.
-            found = campaign.wait(_Follower(entrance.progress), lambda seen: detach and seen.is_under_way)
-    show(_failure_lines(found), sys.stderr)
+            found = campaign.wait(Follower(entrance.progress), lambda seen: detach and seen.is_under_way)
+    show(failure_lines(found), sys.stderr)
     if json:
         write_json(vars(found))
-    show(_summary_lines(found, shlex.join([*again, "--output", found.output])), sys.stderr if json else None)
+    show(summary_lines(found, shlex.join([*again, "--output", found.output])), sys.stderr if json else None)
     raise typer.Exit(
         not cancel and (found.state in ("failed", "stopped") or (found.state == "cancelled" and not status))
     )

@@ -105,22 +105,19 @@ def _as_versions(left: Any, right: Any) -> tuple[Any, Any]:
     return left, right
 
 
+def natural(text: str) -> list[tuple[int, str]]:
+    """A key by which numbers in text count as numbers, so 2.36 comes after 2.4."""
+    return [
+        (len(digits := part.lstrip("0")), digits) if at % 2 else (0, part)
+        for at, part in enumerate(re.split("([0-9]+)", text))
+    ]
+
+
 def _in_order(compare: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
-    """Numbers in text count as numbers, so 2.36 comes after 2.4."""
-
-    def parts(text: str) -> list[tuple[int, str]]:
-        return [
-            (len(digits := part.lstrip("0")), digits) if at % 2 else (0, part)
-            for at, part in enumerate(re.split("([0-9]+)", text))
-        ]
-
     def compared(left: Any, right: Any) -> Any:
         left, right = _as_versions(left, right)
-        return (
-            compare(parts(left), parts(right))
-            if isinstance(left, str) and isinstance(right, str)
-            else compare(left, right)
-        )
+        are_texts = isinstance(left, str) and isinstance(right, str)
+        return compare(natural(left), natural(right)) if are_texts else compare(left, right)
 
     return compared
 
