@@ -70,7 +70,9 @@ def summary_lines(status: Status, again: str) -> Iterator[str]:
         yield f"{'cancelled' if status.is_cancelled else status.state}: {counts}; {_detail(status)}"
         yield from [f"note: {status.note}"] * bool(status.note)
         yield from [printable(f"note: the last setback was {status.setback}")] * bool(status.setback)
-        yield from [f"note: avoided, for failing several files in a row: {listed(status.avoided)}"] * bool(status.avoided)
+        yield from [f"note: avoided, for failing several files in a row: {listed(status.avoided)}"] * bool(
+            status.avoided
+        )
         if status.is_cancelled:
             yield f"Running jobs finish the files that they have. To end them: {again} --cancel --now"
         else:
