@@ -210,6 +210,7 @@ class Campaign:
         print(f"\n{site.system}, seed {SEED}: {self.submitted} jobs in {len(spans)} runs; {dict(self.counts)}")
 
 
+@pytest.mark.long
 def test_a_short_campaign(tmp_path):
     with batch_site(tmp_path, "slurm", count=BOUNDS, worker="cpus=2") as site:
         campaign = Campaign(site)

@@ -117,6 +117,7 @@ def test_a_running_job_survives_restarts_and_is_not_waited_for(cluster):
     eventually(lambda: cluster.nodes("batch")["worker-1"] == "idle")
 
 
+@pytest.mark.long
 def test_a_mount_waits_for_the_drain_and_other_changes_do_not(cluster):
     release = occupy(cluster, "worker-1")
     cluster.on("worker-1", "echo '# x' | tee -a /etc/systemd/system/home.mount /etc/ssh/authorized_keys/root")
@@ -130,6 +131,7 @@ def test_a_mount_waits_for_the_drain_and_other_changes_do_not(cluster):
     assert "a job ran on worker-1" in cluster.batchyard("up").stdout
 
 
+@pytest.mark.long
 def test_a_worker_that_slurm_has_forgotten_joins_again(cluster):
     cluster.on("head-1", "scontrol update NodeName=worker-2 State=DOWN Reason=x; scontrol delete NodeName=worker-2")
     cluster.batchyard("up")
@@ -159,6 +161,7 @@ def test_growing_touches_the_head_and_shrinking_spares_a_busy_worker(cluster):
     assert cluster.on("head-1", "sinfo -h -o %N; getent hosts worker-3 || :") == "worker-[1-2]"
 
 
+@pytest.mark.long
 def test_an_elastic_pool_keeps_the_nodes_that_it_has(cluster):
     cluster.declare(HEAD, workers((1, 5)), users=USERS)
     assert {node for node, _, _ in cluster.changes("up")} == {"head-1"}  # Slurm learns that the pool may grow
@@ -166,6 +169,7 @@ def test_an_elastic_pool_keeps_the_nodes_that_it_has(cluster):
     assert "worker-3" not in cluster.pyinfra("exec", "--", "hostname").all
 
 
+@pytest.mark.long
 def test_a_removed_user_loses_access_and_keeps_uid_and_home(cluster):
     key, public = cluster.key("bob")
     cluster.declare(users={"bob": {"keys": [public]}, **USERS})
@@ -217,6 +221,7 @@ def test_a_removed_administrators_key_is_revoked(cluster):
     assert not any(cluster.can_log_in(key, "root", node) for node in ("head-1", "worker-1", "worker-2"))
 
 
+@pytest.mark.long
 def test_a_removed_role_stops_its_services(cluster):
     cluster.declare(HEAD, 'Pool("worker", roles=["users"], count=2)', users=USERS)
     cluster.batchyard("up")
@@ -239,6 +244,7 @@ def test_no_secret_shows_at_any_verbosity(cluster):
     assert munge not in cluster.batchyard("exec", "all", "--", "journalctl --no-pager").stdout
 
 
+@pytest.mark.long
 def test_a_node_with_another_host_key_gets_nothing(cluster):
     swap = "cd /etc/ssh; mv ssh_host_ed25519_key real; ssh-keygen -qN '' -t ed25519 -f ssh_host_ed25519_key"
     cluster.on("worker-2", f"{swap}; systemctl restart ssh")
@@ -247,6 +253,7 @@ def test_a_node_with_another_host_key_gets_nothing(cluster):
     cluster.batchyard("down", "-y")
 
 
+@pytest.mark.long
 def test_down_now_queues_running_jobs_again(cluster):
     occupy(cluster, "worker-1")
     job = cluster.on("head-1", "squeue -h -o %i")
@@ -264,6 +271,7 @@ def test_with_no_scheduler_down_asks_the_workers_for_jobs(cluster):
     cluster.batchyard("up")
 
 
+@pytest.mark.long
 def test_one_up_follows_a_power_cut(cluster):
     cluster.on("head-1", "systemctl restart slurmctld")  # it saves its state, so no cancelled job comes back
     cluster.cut_power()
@@ -283,6 +291,7 @@ def test_an_interrupted_build_fails_and_the_next_run_finishes_it(cluster, how, w
     assert "a job ran on worker-1, worker-2" in cluster.deploy("-y").all
 
 
+@pytest.mark.long
 def test_a_partition_with_jobs_is_not_renamed(cluster):
     release = occupy(cluster, "worker-1")
     cluster.declare(users=USERS, slurm={"queues": {"physics": {}}})

@@ -7,6 +7,8 @@ import pytest
 from batchsite import ROLES, SUBMIT
 from yard import Yard, eventually, torque_attributes
 
+pytestmark = pytest.mark.long
+
 SERVER, USERS = "10.9.0.2", {"alice": {"uid": 4001}}
 HOMES = """
 from batchyard import Directory, recipe
@@ -66,7 +68,7 @@ class Pair:
         self.theirs.on("head-1", f"cat >job && {command}", user="alice", stdin=script)
 
 
-@pytest.fixture(scope="module", params=["slurm", pytest.param("torque", marks=pytest.mark.long)])
+@pytest.fixture(scope="module", params=["slurm", "torque"])
 def pair(request, tmp_path_factory):
     with Yard(tmp_path_factory.mktemp("joining")) as yard:
         made = Pair(yard, request.param)
@@ -116,7 +118,6 @@ def test_a_job_of_the_site_is_not_cut_short(pair):
     assert pair.listed() == ["trial-worker-1", "worker-1"]
 
 
-@pytest.mark.long
 def test_the_first_worker_is_rebuilt_like_any_other(pair):
     assert pair.ours.json("rebuild", "-y", "worker-1")["proven"] == ["worker-1"]
 

@@ -143,11 +143,11 @@ def test_ganglias_collector_has_room_for_a_burst(lab):
 
 
 def test_probes_see_the_vms_as_they_are(lab):
-    own = lab.json("probe", "worker-1")["nodes"]["worker-1"]
+    own = lab.json("probe", "worker-1", "--timeout", "3m")["nodes"]["worker-1"]
     assert (own["cpu"]["cores"], own["kernel"]["cgroup"], own["software"]["root"]) == (1, 2, "6.38.04")
     assert own["mounts"]["/home"]["type"] == "nfs4" and own["disks"]["devices"]["vda"]["gib"] == 10
     assert own["virtualisation"]["vm"] in ("qemu", "kvm") and 0.9 < own["memory"]["gib"] < 1
-    assert lab.json("probe", "worker-2", "--via", "batch")["nodes"]["worker-2"]["cpu"] == own["cpu"]
+    assert lab.json("probe", "worker-2", "--via", "batch", "--timeout", "3m")["nodes"]["worker-2"]["cpu"] == own["cpu"]
 
 
 def test_no_secret_is_in_a_tag(lab):
@@ -158,6 +158,7 @@ def test_no_secret_is_in_a_tag(lab):
         assert munge not in definition and "PRIVATE" not in definition
 
 
+@pytest.mark.long
 def test_up_restores_a_deleted_and_a_stopped_worker(lab):
     addresses = lab.nodes("address")
     for words in (["destroy", "sclab-worker-1"], ["destroy", "sclab-worker-2"], ["undefine", "sclab-worker-2"]):

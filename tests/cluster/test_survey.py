@@ -89,6 +89,7 @@ def test_a_job_that_asks_for_a_feature_runs_only_where_it_is(site):
     site.finish("second")
 
 
+@pytest.mark.long
 def test_a_new_machine_inherits_neither_features_nor_readings(site):
     site.settles()
     site.yard.batchyard("probe")
@@ -97,6 +98,7 @@ def test_a_new_machine_inherits_neither_features_nor_readings(site):
     assert [each["property"] for each in site.yard.json("probe", "worker-3", "--diff")["changes"]] == ["identity"]
 
 
+@pytest.mark.long
 def test_a_worker_that_fails_a_requirement_is_drained_until_it_meets_it(site):
     yard = site.yard
     yard.write("roles/extras.yaml", "recipes: [extras]\nrequires: [sound, cpu.levl >= 1]")
@@ -118,6 +120,7 @@ def test_a_worker_that_fails_a_requirement_is_drained_until_it_meets_it(site):
     assert yard.changes("up") == set()
 
 
+@pytest.mark.long
 def test_a_lone_worker_whose_answer_is_of_another_kind_is_drained(slurm):
     yard = slurm.yard
     yard.write("probes/odd.sh", """#!/bin/sh\n[ -e /odd ] && echo '{"size": []}' || echo '{"size": 2}'""")
@@ -130,6 +133,7 @@ def test_a_lone_worker_whose_answer_is_of_another_kind_is_drained(slurm):
     yard.batchyard("up")
 
 
+@pytest.mark.long
 def test_a_new_worker_that_fails_a_requirement_never_gets_a_waiting_job(site):
     site.settles()
     site.yard.write("probes/late.sh", '#!/bin/sh\n[ "$(hostname)" != worker-4 ] || { sleep 12; exit 1; }\necho {}')
@@ -145,6 +149,7 @@ def test_a_new_worker_that_fails_a_requirement_never_gets_a_waiting_job(site):
     site.finish("waiting")
 
 
+@pytest.mark.long
 def test_the_same_probes_run_as_jobs_and_a_busy_node_holds_up_no_other(site):
     site.settles()
     site.run("worker-2", "busy")
@@ -164,6 +169,7 @@ def test_the_same_probes_run_as_jobs_and_a_busy_node_holds_up_no_other(site):
     assert site.yard.json("probe", "worker-1", "--via", "batch")["nodes"]["worker-1"]["who"] == {"user": "batchyard"}
 
 
+@pytest.mark.long
 def test_a_site_with_only_a_login_is_probed_and_reported(site):
     with alices_login(site) as other:
         assert "run: batchyard probe --login" in other.batchyard("report", "--login", "alice@far", status=1).stderr
@@ -174,6 +180,7 @@ def test_a_site_with_only_a_login_is_probed_and_reported(site):
     assert {each["site"]: each["nodes"] for each in both["health"]["sites"]} == {"containers": 4, "far": 3}
 
 
+@pytest.mark.long
 def test_db12_scores_idle_workers_and_their_host(slurm):
     slurm.settles()
     slurm.run("worker-2", "held")
@@ -189,6 +196,7 @@ def test_db12_scores_idle_workers_and_their_host(slurm):
     )
 
 
+@pytest.mark.long
 def test_storage_shows_where_a_server_stops_scaling(slurm):
     yard = slurm.yard
     slurm.live.link("worker-1").run("cat >/tmp/slow.py; systemd-run python3 /tmp/slow.py", SERVER.encode())
@@ -207,6 +215,7 @@ def test_storage_shows_where_a_server_stops_scaling(slurm):
     assert yard.batchyard("exec", "all", "--", "! ls -d /tmp/batchyard.* 2>&- && ! pgrep -x loader").stdout == ""
 
 
+@pytest.mark.long
 def test_the_report_has_it_all(slurm):
     yard = slurm.yard
     yard.write("report.html", "mine")
@@ -218,12 +227,14 @@ def test_the_report_has_it_all(slurm):
     assert yard.json("report")["usage"][-1]["instance_hours"] > 0
 
 
+@pytest.mark.long
 def test_the_probe_and_the_role_of_the_docs_work(slurm):
     for path, text in examples("probes.md").items():
         slurm.yard.write(path, text)
     assert slurm.yard.json("probe", "worker-1")["nodes"]["worker-1"]["scratch"]["writable"] is True
 
 
+@pytest.mark.long
 def test_an_empty_pool_grows_for_a_feature_that_it_can_have(site):
     site.settles()
     site.yard.write("roles/extras.yaml", "recipes: [extras]")

@@ -11,6 +11,8 @@ from batchyard import certificates
 from campus import Campus
 from yard import eventually, needs_accounting
 
+pytestmark = pytest.mark.long
+
 POOLS = (
     'Pool("head", roles=["slurm_server"])',
     'Pool("login", roles=["login"])',
@@ -137,7 +139,6 @@ def test_a_directory_that_is_down_fails_its_check_and_stops_no_job(yard, campus)
         campus.on("systemctl start ldap")
 
 
-@pytest.mark.long
 @pytest.mark.parametrize(
     ("change", "text"),
     [
@@ -155,7 +156,6 @@ def test_wrong_settings_name_their_cause_and_logins_go_on(yard, campus, declare,
     assert yard.can_log_in(campus.key, "dana", "login-1")
 
 
-@pytest.mark.long
 def test_kerberos_checks_passwords_and_takes_tickets(yard, campus, declare):
     campus.on("kadmin.local -q 'addprinc -randkey host/login-1'; kadmin.local -q 'ktadd -k /root/keytab host/login-1'")
     yard.write("private/keytab", base64.b64decode(campus.on("base64 /root/keytab")))
@@ -170,7 +170,6 @@ def test_kerberos_checks_passwords_and_takes_tickets(yard, campus, declare):
     assert yard.on("head-1", login, stdin=served.KERBEROS_PASSWORD + os.linesep) == "dana"
 
 
-@pytest.mark.long
 @needs_accounting
 def test_a_new_member_gets_a_home_and_a_share_with_no_run(yard, campus):
     accounting = {"accounts": {"physics": {"share": 3, "groups": ["physics"]}}}
@@ -183,7 +182,6 @@ def test_a_new_member_gets_a_home_and_a_share_with_no_run(yard, campus):
     assert yard.changes() == set()
 
 
-@pytest.mark.long
 def test_a_directory_that_is_dropped_leaves_no_password(yard):
     yard.declare(*POOLS, site="here", users={"alice": {}})
     yard.batchyard("up")

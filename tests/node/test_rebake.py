@@ -2,10 +2,14 @@
 
 import secrets
 
+import pytest
+
 from batchyard.images import cache
 from batchyard.images.bakery import files_of
 from batchyard.lifecycle.live import LiveCluster
 from batchyard.project.files import read_inventory
+
+pytestmark = pytest.mark.long
 
 RECIPE = """
 from batchyard import File, Package, recipe

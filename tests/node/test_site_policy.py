@@ -7,6 +7,8 @@ import pytest
 from batchyard import certificates
 from yard import IMAGE, eventually, needs_accounting
 
+pytestmark = pytest.mark.long
+
 MUNGE = bytes(range(256))
 WAITS = "#!/bin/sh\necho $TMPDIR >~/{0}; echo data >$TMPDIR/file; until [ -e ~/{0}.go ]; do sleep 0.2; done\n"
 NUMBERED = {"names": {"pattern": "wn{number:03}"}}
@@ -148,7 +150,6 @@ def test_queues_have_their_limits_and_settings_pass_through(yard):
     assert "MaxArraySize=77" in config and "nohold_on_prolog_fail,bf_continue" in config
 
 
-@pytest.mark.long
 @needs_accounting
 def test_a_mistyped_plugin_or_user_is_named_and_the_scheduler_runs_on(yard):
     declare(yard)
@@ -207,7 +208,6 @@ def test_prometheus_follows_the_membership(yard):
     assert yard.on("head-1", "sinfo -h -p short -o %N") == "wn001"
 
 
-@pytest.mark.long
 @needs_accounting
 def test_fair_share_puts_the_account_that_has_used_less_first(yard):
     declare(yard, workers=1, accounts={"atlas": {"users": ["alice"]}, "cms": {"users": ["carl"]}})
@@ -221,7 +221,6 @@ def test_fair_share_puts_the_account_that_has_used_less_first(yard):
     yard.on("head-1", "touch /home/alice/two.go")
 
 
-@pytest.mark.long
 @needs_accounting
 def test_the_record_of_jobs_and_the_queues_outlive_the_head(yard):
     yard.batchyard("rebuild", "-y", "head-1")

@@ -16,6 +16,7 @@ from batchyard.model.errors import BatchyardError, InputError, listed
 from batchyard.model.layout import in_natural_order
 from batchyard.model.view import DATA, PROOF_USER, STATE
 from batchyard.providers.needs import require
+from batchyard.recipes.home import SLOTS
 
 _MARK = f"{STATE}/restoring"
 # Prints what the volumes hold: an interrupted restore; else a cluster's ledger, and a file that batchyard did not make.
@@ -23,7 +24,7 @@ _INSPECT = f"""mountpoint {DATA} >&2; mountpoint {STATE} >&2
 if [ -e {_MARK} ]; then echo "restoring $(cat {_MARK})"; exit; fi
 if [ -e {STATE}/batchyard/ledger ]; then echo ledger; else echo blank; fi
 find {DATA} -mindepth 1 '(' -path {DATA}/ganglia -o -path {DATA}/prometheus -o -path {DATA}/lost+found \\
-    -o -path {DATA}/home/{PROOF_USER} ')' -prune \\
+    -o -path {DATA}/home/{PROOF_USER} -o -path {SLOTS} ')' -prune \\
     -o '(' ! -type d -o ! -regex '{DATA}/home\\(/[^/]*\\)?' ')' -print -quit"""
 # What a new cluster made by itself is put aside. Its empty homes go, as their uids may be other people's in the backup.
 _CLEAR = f"""cd {STATE}; aside=replaced/$1; mkdir -pm700 replaced "$aside"

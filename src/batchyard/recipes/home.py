@@ -18,6 +18,7 @@ from batchyard.recipes.users import group_of
 from batchyard.recipes.volumes import needs_volume
 
 HOMES = f"{DATA}/home"
+SLOTS = f"{HOMES}/.batchyard-transfers"
 EXISTING = "existing"
 
 
@@ -91,8 +92,7 @@ def _serve(node: NodeView) -> Yields:
     for name, group in groups.items():
         yield Directory(f"{HOMES}/{name}", owner=name, group=group, mode=0o700, once=True)
     # `batchyard run` locks its bytes. Any user can write to it, so it is never read.
-    slots = f"{HOMES}/.batchyard-transfers"
-    yield Command("count all users' transfers", run=f"install -m 666 /dev/null {slots}", unless=f"test -f {slots}")
+    yield Command("count all users' transfers", run=f"install -m 666 /dev/null {SLOTS}", unless=f"test -f {SLOTS}")
     if directory := sssd.settings_file(node):
         make = f"{sssd.SCRIPT} homes {HOMES}"
         yield Command("make the homes of the directory's users", run=make, on_change=[directory])
