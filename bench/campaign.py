@@ -23,9 +23,13 @@ sbatch -Q --wait -o /dev/null -a 1-$(wc -l <names) --wrap \\
     'name=$(sed -n ${SLURM_ARRAY_TASK_ID}p names); ./events fill plain/$name root/$name'
 hadd -v 0 plain.root plain/*.root; rm -r plain"""
 # The same files in one job, each fetched when its turn has come.
-IN_TURN = """sbatch -Q --wait -o /dev/null --wrap 'mkdir -p turn; for n in $(seq 0 {last}); do
-    /usr/bin/python3 -c "import sys, urllib.request as r; r.urlretrieve(*sys.argv[1:])" {url}/$n $TMPDIR/in
-    sleep {seconds}; cp $TMPDIR/in turn/$n; done'"""
+IN_TURN = """cat >turn.py <<'END'
+import os, subprocess, urllib.request
+for n in range({count}):
+    urllib.request.urlretrieve(f"{url}/{{n}}", file := os.environ["TMPDIR"] + "/in")
+    subprocess.check_call(["sh", "-c", f"sleep {seconds}; cp {{file}} turn/{{n}}"])
+END
+mkdir -p turn; srun -Q /usr/bin/python3 turn.py"""
 MILLION = """import os
 for n in range({count}):
     if not n % 1000:
@@ -72,7 +76,7 @@ def prefetching(alice, runs, count=30, seconds=1.0):
             )
             times["batchyard run"].append(seconds_of(alice.run, *words))
             times["fetched in turn"].append(
-                seconds_of(alice.does, IN_TURN.format(last=count - 1, url=url, seconds=seconds))
+                seconds_of(alice.does, IN_TURN.format(count=count, url=url, seconds=seconds))
             )
     show(f"One job of {count} files, {seconds:.0f} s to fetch and as long to process", times, "1.7x faster")
 
@@ -80,6 +84,7 @@ def prefetching(alice, runs, count=30, seconds=1.0):
 def planning(alice, _):
     alice.does("/usr/bin/python3", MILLION.format(count=1_000_000))
     alice.site.batch.drain(["worker-1", "worker-2"], "for the benchmark")
+    alice.does("sync; find many -size +0")  # the first look at a file costs the kernel more
     for count in (10_000, 100_000, 1_000_000):
         alice.lists("many.txt", (f"/home/alice/many/{n // 1000}/{n}.root" for n in range(count)))
         words = "run", "-u", "alice", "--files", "many.txt", "-o", f"planned{count}", "--detach", "--", "cat", "{input}"

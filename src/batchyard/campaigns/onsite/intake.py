@@ -7,6 +7,7 @@ import os
 import posixpath
 import re
 import stat
+import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -22,8 +23,7 @@ from batchyard.model.errors import InputError, printable
 from batchyard.streams import UnavailableError, http_reply, xrootd_output
 
 MOST_FILES = 5_000_000
-_SHOWN = 10
-_ODD_NAME = re.compile(rf"(^|/)(\.?\.?|{re.escape(HIDDEN)}|[^/]{{256,}})(/|$)|\0")
+_SHOWN, _LOT, _LOOKS_AT_ONCE = 10, 200, 8
 # xrootd 5 puts the size before the time, and 4 after it.
 _LISTED = re.compile(r"^[^d/][^/]*?(?: (\d+))? +\d{4}-\d\d-\d\d \d\d:\d\d:\d\d +(?:(\d+) +)?(/.*)$", re.MULTILINE)
 
@@ -49,6 +49,13 @@ def expand(pattern: str) -> list[str]:
     if len(paths) > MOST_FILES:
         raise InputError(f"{pattern} matches more than the limit of {MOST_FILES:,} files")
     return paths
+
+
+def _stat(path: str) -> os.stat_result | str:
+    try:
+        return os.stat(path)  # noqa: PTH116
+    except OSError as error:
+        return error.strerror or str(error)
 
 
 def _http_size(url: str) -> int:
@@ -87,10 +94,10 @@ class Census:
         self._dead: dict[str, str] = {}  # servers
 
     def take(self, places: Iterable[int]) -> Census:
-        urls, folders = [], defaultdict[str, list[int]](list)
+        paths, urls, folders = [], [], defaultdict[str, list[int]](list)
         for place in places:
             if (source := self._sources[place]).startswith("/"):
-                self._of_path(place, source)
+                paths.append(place)
                 continue
             parts = urlsplit(source, allow_fragments=False)
             self._note(
@@ -99,6 +106,7 @@ class Census:
             urls.append(place)
             if not (source.startswith("http") or parts.query):
                 folders[source.rpartition("/")[0]].append(place)
+        self._of_paths(paths)
         with ThreadPoolExecutor(self._transfers) as pool:
             list(pool.map(self._of_folder, (own for own in folders.values() if len(own) > 3)))
             left = iter([place for place in urls if place not in self.sizes])
@@ -109,11 +117,22 @@ class Census:
         if (first := self._first.setdefault(identity, place)) != place:
             self.twins.append((first, place))
 
-    def _of_path(self, place: int, path: str) -> None:
-        try:
-            found = os.stat(path)  # noqa: PTH116
-        except OSError as error:
-            self.faults[place] = error.strerror or str(error)
+    def _of_paths(self, places: list[int]) -> None:
+        """Threads pay only where a look waits for a server."""
+        waits = False
+        with ThreadPoolExecutor(_LOOKS_AT_ONCE) as pool:
+            for at in range(0, len(places), _LOT):
+                paths = [self._sources[place] for place in places[at : at + _LOT]]
+                began, worked = time.monotonic(), time.process_time()
+                answers = list(pool.map(_stat, paths) if waits else map(_stat, paths))
+                waits = time.monotonic() - began > (1.2 if waits else 3) * (time.process_time() - worked)
+                for place, path, found in zip(places[at : at + _LOT], paths, answers):
+                    self._of_path(place, path, found)
+                self._tell(at + len(paths))
+
+    def _of_path(self, place: int, path: str, found: os.stat_result | str) -> None:
+        if isinstance(found, str):
+            self.faults[place] = found
             return
         if not stat.S_ISREG(found.st_mode):
             self.faults[place] = "it is a folder" if stat.S_ISDIR(found.st_mode) else "it is no ordinary file"
@@ -121,8 +140,6 @@ class Census:
             self.faults[place] = "Permission denied"
         self.sizes[place] = found.st_size
         self._note(found.st_dev << 64 | found.st_ino, place)
-        if not place % 1000:
-            self._tell(len(self.sizes))
 
     def _of_folder(self, places: list[int]) -> None:
         """One listing saves a question for each file."""
@@ -167,6 +184,12 @@ def measure(dataset: Dataset, transfers: int, tell: Callable[[int], None]) -> No
         raise refusal("the dataset has duplicates", rows)
 
 
+def _is_odd(names: list[str], folders: set[str]) -> bool:
+    """Whether one could not be a file below the run's folder."""
+    parts = {path.rpartition("/")[2] for path in (*names, *(folders - {""}))}
+    return not parts.isdisjoint(("", ".", "..", HIDDEN)) or any("\0" in part or len(part) > 255 for part in parts)
+
+
 def output_names(sources: Sequence[str], suffix: str | None) -> list[str]:
     """Each input's path below the folder that all share. Where two would clash, all get their numbers instead."""
     paths = [path_of(source) for source in sources]
@@ -176,7 +199,7 @@ def output_names(sources: Sequence[str], suffix: str | None) -> list[str]:
         names = [posixpath.splitext(name)[0] + suffix for name in names]
     distinct, folders = set(names), {name.rpartition("/")[0] for name in names}
     parents = {folder[: found.start()] for folder in folders for found in re.finditer("/|$", folder)}
-    if len(distinct) == len(names) and distinct.isdisjoint(parents) and not any(map(_ODD_NAME.search, names)):
+    if len(distinct) == len(names) and distinct.isdisjoint(parents) and not _is_odd(names, parents):
         return names
     width = len(str(len(names)))
     stems = (name.rpartition("/")[2].replace("\0", "")[-60:] for name in names)

@@ -15,6 +15,7 @@ from batchyard.campaigns.onsite.tally import AVOID_SECONDS, Tally
 
 _SHOWN_FAILURES = 100
 _LONG_WAIT = 15
+_FILES_AT_ONCE = 50_000  # so that the first jobs of a large run need not wait for the tasks of all
 
 
 class CancelledError(Exception):
@@ -144,7 +145,8 @@ class Shift:
             return
         sizing = self._sizing = self._sizing or stage.sizing(self._open, dispatch.cores)
         for shuns, keys in self.tally.due(dispatch.usable, time.monotonic()):
-            lots = list(islice(iter(lambda: stage.cut(keys, *sizing), []), dispatch.room))  # noqa: B023
+            count = min(dispatch.room, _FILES_AT_ONCE // sizing[1])
+            lots = list(islice(iter(lambda: stage.cut(keys, *sizing), []), count))  # noqa: B023
             try:
                 lots = lots and dispatch.submit(stage, lots, shuns)
             except RefusedError:
