@@ -17,11 +17,15 @@ from batchsite import batch_site
 from physicist import Physicist
 from timing import scratch_home
 
-# As a good user would: arrays, inputs read where they are, and one hadd.
-PLAIN = """mkdir plain; cd root; ls >../names; cd ..
-sbatch -Q --wait -o /dev/null -a 1-$(wc -l <names) --wrap \\
-    'name=$(sed -n ${SLURM_ARRAY_TASK_ID}p names); ./events fill plain/$name root/$name'
-hadd -v 0 plain.root plain/*.root; rm -r plain"""
+# As a good user would: an array, inputs read where they are, and one merge.
+PLAIN = """sbatch -Q --wait -o /dev/null -a 1-1000 --wrap \\
+    'name=$(sed -n ${SLURM_ARRAY_TASK_ID}p names); ./analyse root/$name plain/$name'"""
+BARE = "xargs -P2 -I@ ./analyse root/@ plain/@ <names"
+# By what they do to a file: their script, their merge, and how to compare results.
+PROGRAMS = {
+    "ROOT fills a histogram": ('exec /home/alice/events fill "$2" "$1"', "hadd -v 0", "./events print"),
+    "a checksum": ('cksum <"$1" >"$2"', """sh -c 'cat "$@" >"$0"'""", "cat"),
+}
 # The same files in one job, each fetched when its turn has come.
 IN_TURN = """cat >turn.py <<'END'
 import os, subprocess, urllib.request
@@ -44,15 +48,21 @@ def seconds_of(work, *arguments):
 
 
 def grouping(alice, runs):
-    whole, times = alice.has_events(1000), {"batchyard run": [], "a job per file": []}
-    alice.writes("analyse", 'exec /home/alice/events fill "$2" "$1"')
-    for run in range(runs):
-        words = "--files", "root/*.root", "-o", f"out{run}", "--merge", "hadd", "--", "./analyse", "{input}", "{output}"
-        times["batchyard run"].append(seconds_of(alice.run, *words))
-        times["a job per file"].append(seconds_of(alice.does, PLAIN))
-        assert alice.does(f"./events print out{run}/merged.root") == alice.does("./events print plain.root") == whole
-        alice.does("rm plain.root")
-    show("1,000 small ROOT files, merged", times, "2x faster")
+    alice.has_events(1000)
+    alice.does("ls root >names")
+    for title, (script, merge, shown) in PROGRAMS.items():
+        times = {"batchyard run": [], "a job per file": [], "no scheduler": []}
+        alice.writes("analyse", script)
+        alice.does("cat >analyse; chmod +x analyse", f"#!/bin/sh\n{script}\n")
+        words = "--files", "root/*.root", "-o", "out", "--merge", merge, "--", "./analyse", "{input}", "{output}"
+        for _ in range(runs):
+            times["batchyard run"].append(seconds_of(alice.run, *words))
+            for side, work in (("a job per file", PLAIN), ("no scheduler", BARE)):
+                times[side].append(seconds_of(alice.does, f"mkdir plain; {work}; {merge} plain.root plain/*"))
+                assert alice.does(f"{shown} out/merged.root") == alice.does(f"{shown} plain.root")
+                alice.does("rm -r plain plain.root")
+            alice.does("rm -r out")
+        show(f"1,000 small ROOT files, merged: {title}", times, "2x faster")
 
 
 def prefetching(alice, runs, count=30, seconds=1.0):
