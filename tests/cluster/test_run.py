@@ -96,7 +96,11 @@ def test_a_failed_file_is_reported_keeps_the_merge_back_and_is_resumed(alice):
     alice.run("--resume", "picky", "--partial", status=1)
     assert alice.results("picky") == {"merged-partial.txt": "".join(f"{n}\n" for n in range(12) if n != 5)}
     alice.writes("picky", 'sed s/$/+/ "$1" >"$2"')
-    assert "the program has changed" in alice.run("--resume", *words).stderr
+    alice.run("--files", "few.txt", "-o", "later", *COPY)
+    assert "the program has changed" in alice.run("--resume", "picky", *words[4:]).stderr
+    assert (
+        "Delete it to merge again" in alice.run("--resume", "picky", "--merge", "sort {inputs}", *COPY, status=2).stderr
+    )
     assert alice.results("picky") == {"merged.txt": "".join(f"{n}{'+' * (n == 5)}\n" for n in range(12))}
 
 
@@ -126,6 +130,21 @@ def test_a_wrong_checksum_fails_its_file_alone(alice):
         in alice.run("--files", "sums.csv", "-o", "sums", *COPY, status=1).stderr
     )
     assert alice.results("sums") == {"001.txt": "1\n"}
+
+
+@long
+@on_one_system
+def test_no_mistake_passes_for_a_result(alice):
+    two = "--files", alice.lists("two.txt", alice.has("two", {"a.txt": "a", "b.txt": "b"}))
+    said = alice.run(*two, "-o", "unnamed", "--", "cp", "{input}", "result", status=1).stderr
+    assert "printed nothing, and wrote result" in said and alice.results("unnamed") == {}
+    assert "but not merged" in alice.run(*two, "-o", "two/out", "--merge", "cp {inputs}", *COPY, status=1).stdout
+    alice.run("--resume", "two/out", "--merge", "cat", *COPY)
+    assert alice.results("two/out") == {"merged.txt": "ab"}
+    assert "matches results of a run" in alice.run("--files", "two/**/*.txt", "-o", "twice", *COPY, status=2).stderr
+    alice.does("cp -a two/out copy; rm copy/merged.txt")
+    found = alice.json("--status", "copy", status=1)
+    assert (found["state"], found["output"], found["merged"]) == ("stopped", "/home/alice/copy", [])
 
 
 @long

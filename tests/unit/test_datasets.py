@@ -96,6 +96,9 @@ def test_sizes_and_checksums_are_read(read):
         ("path;day\n/a;01.02.2024", {"where": 'day > "2024-01-15"'}, "write dates as"),
         ("path;day\n/a;01.02.2024", {"where": 'day > "15.01.2024"'}, "only if they are written as"),
         ("path;good\n/a;FALSCH", {"where": "good"}, "neither yes nor no"),
+        ("path;e\n/a;5,1", {"where": 'e > "5.05"'}, "a number or a version"),
+        ("path;e\n/a;5,1", {"where": "e > 5,05"}, "decimal point"),
+        ("path;e\n/a;5,1", {"where": "e > 1 && e < 9"}, "joined by and"),
         ("id,path\n#1,/a", {}, "a value, or a comment"),
         ("/a\n/b", {"where": "n > 0"}, "needs a catalogue"),
         ("path,n\n/a,b.root,1", {}, "list.txt:2: it has more cells"),
@@ -193,3 +196,26 @@ def test_the_program_and_the_files_that_it_names_are_packed(tmp_path, monkeypatc
     for program, cause in (("./other", "saved for Windows"), ("./none", "there is no program")):
         with pytest.raises(InputError, match=cause):
             Order(command=[program, "{input}"]).pack(io.BytesIO())
+
+
+@pytest.mark.parametrize("text", ["1,d/a.txt\n2,d/b.txt", "d/a.txt;2\nd/b.txt;3", "Datei\nd/a.txt\nd/b.txt"])
+def test_no_file_is_taken_for_a_title(read, text):
+    assert read(text, "l.csv").sources == ["d/a.txt", "d/b.txt"]
+    with pytest.raises(InputError, match="add a first row"):
+        read("a\nb", "l.csv")
+
+
+@pytest.mark.parametrize(
+    ("command", "cause"),
+    [
+        (["p", "{input}", "{ouput}"], "did you mean {output}"),
+        (["p", "{input}", "-o{OUT}"], "did you mean {output}"),
+        (["cat", "{input}", ">", "{output}"], "no shell"),
+        (["cat {input} | wc"], "no shell"),
+        ("cat {input}", "a list of words"),
+    ],
+)
+def test_a_command_that_would_lose_its_output_is_refused(command, cause):
+    with pytest.raises(InputError, match=cause):
+        Order(command=command)
+    Order(command=["sh", "-c", "awk '{print}' {input} > ${out}"])

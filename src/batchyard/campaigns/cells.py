@@ -57,6 +57,8 @@ class Cell:
         return other is not None and bool(operator.eq(*self._sides(other)))
 
     def _is_in_order(self, compare: Callable[[Any, Any], Any], other: object) -> bool:
+        if isinstance(other, str) and re.fullmatch(r"[+-]?[0-9]+[.,][0-9]+", other):
+            raise ValueError(f'"{other}" may be a number or a version; write a number with a point and no quotes')
         own, other = self._sides(other)
         if isinstance(other, str):
             if _OTHER_DATE.match(other):
@@ -78,7 +80,15 @@ class Cell:
 
 
 def chooser(where: str, titles: list[str], delimiter: str) -> Callable[[list[str]], bool]:
-    query, places = Query(f"({where})"), {}
+    try:
+        query, places = Query(f"({where})"), {}
+    except InputError:
+        raise InputError(
+            f"cannot read --where {where!r:.200}. It takes comparisons, with == and a decimal point, joined by "
+            'and, or and not: energy > 5.02 and period == "2018A"'
+        ) from None
+    if re.search(r"[<>=] *[0-9]+,[0-9]", where):
+        raise InputError("--where takes numbers with a decimal point, as 5.02")
     for name in query.names:
         if name.lower() not in titles:
             raise InputError(f"--where: {unknown('column', name, filter(None, titles))}; text needs quotes")

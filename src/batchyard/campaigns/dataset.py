@@ -20,6 +20,10 @@ _DIGITS = {"adler32": 8, "md5": 32, "sha1": 40, "sha256": 64}
 _LOOKS_LIKE_A_SOURCE = re.compile(r"~?/|\w+://")
 
 
+def _looks_like_a_file(cell: str) -> bool:
+    return bool(_LOOKS_LIKE_A_SOURCE.match(cell) or re.search(r"\w\.[A-Za-z]\w*(\.\d+)?$", cell))
+
+
 def _source(text: str) -> str:
     if "\0" in text:
         raise ValueError("it holds a zero byte; save the file as UTF-8")
@@ -99,19 +103,23 @@ class _Reader:
                 raise InputError(f"--column: {unknown('column', self._column, filter(None, titles))}")
             return titles.index(self._column)
         likely = [place for place, cell in enumerate(row) if _LOOKS_LIKE_A_SOURCE.match(cell)]
+        likely = likely or [place for place, cell in enumerate(row) if _looks_like_a_file(cell)]
         named = [titles.index(name) for name in _SOURCES if name in titles]
-        for found in (likely, [place for place in named if place in likely], [] if likely else named, range(len(row))):
+        for found in (likely, [place for place in named if place in likely], [] if likely else named):
             if len(found) == 1:
                 return found[0]
-        raise ValueError(f"which column names the files? Choose with --column: {listed(filter(None, titles))}")
+        choice = f"Choose with --column among {listed(filter(None, titles))}; or if those are no titles, add"
+        raise ValueError(
+            f'which column names the files? {choice if any(titles) else "Add"} a first row that calls it "path"'
+        )
 
     def _table(self, lines: Iterator[str], delimiter: str) -> None:
         cells = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
         rows = ([cell.strip() for cell in row] for row in cells)
         if not (first := next(rows, None)):
             return
-        has_titles = not any(_LOOKS_LIKE_A_SOURCE.match(cell) or re.search(r"\.\w+$", cell) for cell in first[:1])
-        has_titles = has_titles and not any(map(_LOOKS_LIKE_A_SOURCE.match, first))
+        is_named = not {*_SOURCES}.isdisjoint(map(_key, first)) and not any(map(_LOOKS_LIKE_A_SOURCE.match, first))
+        has_titles = is_named or not any(map(_looks_like_a_file, first))
         titles = list(map(_key, first)) if has_titles else [""] * len(first)
         if twice := [title for title in titles if title and titles.count(title) > 1]:
             raise ValueError(f'two columns are called "{twice[0]}"')
@@ -151,6 +159,8 @@ def is_pattern(files: str) -> bool:
 
 
 def read_dataset(file: Path, where: str = "", column: str = "") -> Dataset:
+    if file.suffix.lower() in (".xlsx", ".xls", ".ods", ".numbers"):
+        raise InputError(f"{file} is a spreadsheet; save it as CSV in UTF-8")
     reader = _Reader(file, where, column)
     try:
         if file.stat().st_size > MOST_BYTES:

@@ -70,7 +70,8 @@ def _workers(live: LiveCluster, query: Query) -> list[str]:
 
 def _at(account: Account, way: Way, progress: Progress, system: str) -> Entrance:
     def nodes(query: Query) -> list[str]:
-        found = properties_at(account, progress, Path.cwd(), system, probed=not query.words)
+        needed = query.probes(probe_files(Path.cwd()), {"name": None, "pool": None})
+        found = properties_at(account, progress, Path.cwd(), system, probed=bool(needed))
         return list(map(node_of, query.select(found)))
 
     return Entrance(account.name, progress, way, lambda: system_at(account, system), nodes)

@@ -16,7 +16,7 @@ from batchyard.campaigns.onsite.folder import Plan
 from batchyard.campaigns.onsite.locks import MOST_TRANSFERS
 from batchyard.campaigns.onsite.status import Status
 from batchyard.campaigns.remote import Remote, desk_at
-from batchyard.campaigns.sandbox import Sandbox, merge_command
+from batchyard.campaigns.sandbox import Sandbox, merge_command, require_plain
 from batchyard.model.errors import BatchyardError, InputError, listed
 from batchyard.model.query import Query
 from batchyard.model.schema import shown_size
@@ -49,6 +49,10 @@ class Order:
     options: Sequence[str] | None = None
 
     def __post_init__(self) -> None:
+        if not isinstance(self.files, str | Path | None) or not isinstance(self.merge, str | None):
+            raise InputError("files takes a list's path or a pattern, and merge one string")
+        if any(isinstance(words, str) for words in (self.extras, self.options, *self.commands.values())):
+            raise InputError("a command, extras and options each take a list of words")
         if self.command and self.analyses:
             raise InputError("give either one command after --, or several by --analysis")
         if len(self.analyses or ()) > MOST_ANALYSES:
@@ -56,6 +60,7 @@ class Order:
         if odd := [name for name in self.analyses or () if not re.fullmatch(_WORD, name)]:
             raise InputError(f'the analysis "{odd[0]}" needs a plain word as its name, which its folder gets')
         for words in self.commands.values():
+            require_plain(words)
             if not any("{input}" in word for word in words):
                 raise InputError(f"the command must name its file as {{input}}: {' '.join(words)}")
             if "{inputs}" in words:
@@ -72,13 +77,17 @@ class Order:
     def commands(self) -> Mapping[str, Sequence[str]]:
         return self.analyses or ({"": self.command} if self.command else {})
 
+    @property
+    def ending(self) -> str | None:
+        return self.suffix and "." + self.suffix.removeprefix(".")
+
     def dataset(self) -> dict[str, Any] | None:
         if self.files is None:
             return None
-        if not is_pattern(files := str(self.files)):
+        if "://" in (files := str(self.files)):
+            raise InputError("--files takes a list, or a pattern of paths; put URLs into a list")
+        if not is_pattern(files):
             return vars(read_dataset(Path(files), self.where, self.column))
-        if "://" in files:
-            raise InputError("a pattern matches paths only; put URLs into a list")
         return {"pattern": files}
 
     def pack(self, target: IO[bytes]) -> dict[str, Any]:
@@ -97,6 +106,18 @@ class Order:
             if not given["only"]:
                 raise InputError(f"no worker matches --require {self.require}, so nothing was submitted")
         return {name: value for name, value in given.items() if value is not None}
+
+
+def _require_same_run(plan: Plan, before: Plan, merged: list[str]) -> None:
+    if list(plan.analyses) != list(before.analyses):
+        raise InputError(f"the run has other analyses: {listed(before.analyses) or 'a single one'}")
+    if before.merge and not plan.merge:
+        raise InputError("the run was started with --merge; repeat that with the command")
+    if (plan.merge or plan.partial) and not before.merge:
+        raise InputError("the run was started without --merge, and stays so")
+    is_changed = (plan.sandbox, plan.analyses) != (before.sandbox, before.analyses)
+    if (merged and plan.merge != before.merge) or (len(merged) == len(plan.analyses) and is_changed):
+        raise InputError(f"{listed(merged)} is done, so the change would do nothing. Delete it to merge again.")
 
 
 class Run:
@@ -140,36 +161,32 @@ class Run:
             packed = order.pack(sandbox)
             with self._desk(is_new=True) as (desk, _):
                 plan = Plan("", self._entrance.system(), **packed, **order.settings(self._entrance))
-                suffix = order.suffix and "." + order.suffix.removeprefix(".")
                 found = desk.ask(
-                    "take", files=files, suffix=suffix, transfers=plan.transfers, analyses=len(plan.analyses)
+                    "take", files=files, suffix=order.ending, transfers=plan.transfers, analyses=len(plan.analyses)
                 )
                 status = self._begin(desk, plan, sandbox)
         size = f", {shown_size(found['bytes'])}" if found["bytes"] >= 1 << 20 else ""
         self._progress.say(f"{found['files']:,} file{'s' * (found['files'] > 1)}{size}; results go to {status.output}")
+        if any("{output}" not in " ".join(words) for words in order.commands.values()):
+            self._progress.say("note: with no {output}, only what the program prints is kept")
         return status
 
     def resume(self, order: Order | None = None) -> Status:
         """Do what is missing, and try again what has failed."""
         order = order or Order()
+        if self._output is None and (order.commands or order.files):
+            raise InputError("to resume with a command or a dataset, name the run's folder")
         if not order.commands and (order.merge is not None or order.extras):
             raise InputError("to change --merge or --with, give the command again too; they are packed together")
         files = order.dataset()
         with tempfile.TemporaryFile() as sandbox:
             packed = order.pack(sandbox) if order.commands else {}
             with self._desk() as (desk, stored):
-                plan = Plan(**stored | packed | order.settings(self._entrance))
-                if list(plan.analyses) != list(stored["analyses"]):
-                    raise InputError(f"the run has other analyses: {listed(stored['analyses']) or 'a single one'}")
-                if bool(plan.merge) != bool(stored["merge"]) or (plan.partial and not plan.merge):
-                    raise InputError(
-                        f"the run was started {'with' if stored['merge'] else 'without'} --merge, and stays so"
-                    )
-                done = desk.ask("retake", files=files, transfers=plan.transfers)["done"]
-                if done and (plan.sandbox, plan.analyses) != (stored["sandbox"], stored["analyses"]):
-                    self._progress.say(
-                        f"note: the program has changed; the outputs of {done:,} files stay as they were made"
-                    )
+                plan, before = Plan(**stored | packed | order.settings(self._entrance)), Plan(**stored)
+                found = desk.ask("retake", files=files, suffix=order.ending, transfers=plan.transfers)
+                _require_same_run(plan, before, found["merged"])
+                if found["done"] and (plan.sandbox, plan.analyses) != (before.sandbox, before.analyses):
+                    self._progress.say("note: the program has changed; outputs that are done stay as they were made")
                 return self._begin(desk, plan, sandbox if packed else None)
 
     def status(self) -> Status:

@@ -3,16 +3,19 @@
 import hashlib
 import io
 import os
+import re
 import shlex
 import tarfile
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from difflib import get_close_matches
 from pathlib import Path
 from typing import IO, cast
 
 from batchyard.model.errors import InputError
 
 MOST_BYTES, MOST_FILES = 1 << 30, 100_000
+_PLACEHOLDERS = ("input", "inputs", "output")
 _OF_THE_CLUSTER = ("/bin/", "/sbin/", "/usr/", "/opt/", "/cvmfs/")
 
 
@@ -26,9 +29,18 @@ def words_of(text: str, option: str) -> list[str]:
     return words
 
 
+def require_plain(words: Sequence[str]) -> None:
+    """Refuse what would lose the output: a misspelt placeholder, or words that only a shell understands."""
+    for name in re.findall(r"(?<!\$)\{( *[A-Za-z_]+ *)\}", " ".join(words)):
+        if name not in _PLACEHOLDERS and (near := get_close_matches(name.strip().lower(), _PLACEHOLDERS, 1, 0.65)):
+            raise InputError(f"unknown placeholder {{{name}}} (did you mean {{{near[0]}}}?)")
+    if not {">", ">>", "2>", "2>&1", "<", "|", "&&"}.isdisjoint(words) or "{input" in words[0].partition(" ")[2]:
+        raise InputError("no shell reads the command. For one, write: sh -c 'PROGRAM {input} | MORE > {output}'")
+
+
 def merge_command(text: str) -> list[str]:
     """With no placeholders, it is called as hadd is."""
-    words = words_of(text, "--merge")
+    require_plain(words := words_of(text, "--merge"))
     if "{inputs}" in words:
         return words
     if any("{input" in word for word in words):

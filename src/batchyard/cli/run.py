@@ -62,6 +62,14 @@ def _train(analyses: list[str]) -> dict[str, list[str]]:
     return {name.strip(): words_of(command, "--analysis") for name, command in pairs}
 
 
+def _folder_and_command(output: str | None, words: list[str]) -> tuple[str | None, list[str]]:
+    """A run that exists may be named by one word before the `--`, which Click does not show."""
+    count = len(words) - (len(sys.argv) - sys.argv.index("--") - 1 if "--" in sys.argv else 0)
+    if count > (output is None):
+        raise InputError("name one run's folder, and put -- before a command")
+    return words[0] if count else output, words[count:]
+
+
 def run(
     command: Annotated[Words, typer.Argument(metavar="-- COMMAND...", help="With {input} and {output}.")] = None,
     files: Annotated[
@@ -100,8 +108,8 @@ def run(
         raise InputError(
             "--now goes with --cancel" if now and not cancel else "choose one of --status, --resume and --cancel"
         )
-    if (status or resume or cancel) and output is None and len(command or ()) == 1:
-        output, command = (command or [""])[0], None
+    if status or resume or cancel:
+        output, command = _folder_and_command(output, command or [])
     cooperate()
     from batchyard.campaigns.run import Order, Run
     from batchyard.cli.run_display import Follower, failure_lines, summary_lines
@@ -137,7 +145,7 @@ def run(
             found = campaign.status()
         elif cancel:
             if now and (found := campaign.status()).running:
-                asking(yes)(f"This ends {found.running} running jobs of {found.output}. Finished outputs stay.")
+                asking(yes)(f"This ends the running jobs of {found.output}: {found.running}. Finished outputs stay.")
             found = campaign.cancel(now=now)
         else:
             found = campaign.resume(order) if resume else campaign.start(order)

@@ -24,7 +24,7 @@ class Follower:
 
     def __call__(self, status: Status) -> None:
         news = [f"note: {status.note}"] * bool(status.note)
-        news += [f"note: trying a file again, after {status.setback}"] * bool(status.setback and len(self._said) < 20)
+        news += [f"note: a try has failed: {status.setback}"] * bool(status.setback and len(self._said) < 10)
         news += [f"note: {node} has failed several files in a row, and is avoided" for node in status.avoided]
         news += [f"note: {each['input']} has failed: {each['error']}" for each in status.failures[:_SHOWN_FAILURES]]
         for text in (text for text in news if text not in self._said):
@@ -62,14 +62,22 @@ def summary_lines(status: Status, again: str) -> Iterator[str]:
             f", and merged into {listed(status.merged)}" if status.merged else f", in {status.output}"
         )
     elif status.is_over:
-        yield f"{status.state}: {counts}" + f", and {status.failed:,} failed" * bool(status.failed)
+        lacks = (
+            ", but not merged"
+            if status.done == status.total
+            else f", and {status.failed:,} failed" * bool(status.failed)
+        )
+        yield f"{status.state}: {counts}{lacks * bool(status.failed or status.merges)}"
         yield from (f"merged: {file}" for file in status.merged)
         yield from ["A partial set is not merged, unless you add --partial."] * status.unmerged
         yield f"To do the rest: {again} --resume"
+        yield from ["To use a mended program, add the command again, with its --merge and --with."] * bool(
+            status.failed
+        )
     else:
         yield f"{'cancelled' if status.is_cancelled else status.state}: {counts}; {_detail(status)}"
         yield from [f"note: {status.note}"] * bool(status.note)
-        yield from [printable(f"note: the last setback was {status.setback}")] * bool(status.setback)
+        yield from [printable(f"note: the last try that failed: {status.setback}")] * bool(status.setback)
         yield from [f"note: avoided, for failing several files in a row: {listed(status.avoided)}"] * bool(
             status.avoided
         )

@@ -11,7 +11,7 @@ import sys
 import time
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 from batchyard.campaigns.onsite import intake
@@ -36,7 +36,7 @@ class Desk:
 
     def open(self, output: str | None, *, is_new: bool) -> Row:
         if not os.getuid():
-            raise InputError("jobs must not run as root; name a user")
+            raise InputError("jobs must not run as root. Name a login with --login, or an inventory and --user.")
         if output is None and not self._last.exists():
             raise InputError("this user has made no run yet; name a run's folder with --output")
         top = Path(intake.absolute(self._last.read_text() if output is None else output)).resolve()
@@ -79,7 +79,7 @@ class Desk:
         dataset.names = intake.output_names(dataset.sources, suffix)
         return {"files": len(dataset.sources), "bytes": sum(size for size in dataset.sizes if size > 0)}
 
-    def retake(self, files: Row | None, transfers: int) -> Row:
+    def retake(self, files: Row | None, suffix: str | None, transfers: int) -> Row:
         """An input that failed may have been replaced, so those still to do are measured again."""
         dataset = self._dataset = Dataset(**self._folder.load("dataset"))
         if files:
@@ -88,13 +88,15 @@ class Desk:
                     f"the run in {self._folder.top} has another dataset. Leave out --files, or start anew."
                 )
             dataset.sums = given.sums
+        if suffix and not dataset.names[0].endswith(suffix):
+            raise InputError(f"the run's outputs keep their names, such as {dataset.names[0]}; leave out --suffix")
         plan = Plan(**self._folder.load("plan"))
         places = dict.fromkeys(key // len(plan.analyses) for key in self._folder.undone(plan, dataset))
         self._told = time.monotonic()
         census = intake.Census(dataset.sources, transfers, lambda done: self._count(len(places), done)).take(places)
         for place, size in census.sizes.items():
             dataset.sizes[place] = size
-        return {"done": len(dataset.sources) - len(places)}
+        return {"done": len(dataset.sources) - len(places), "merged": self._folder.merges(plan, dataset)}
 
     @contextmanager
     def _lock_file(self) -> Iterator[int]:
@@ -189,12 +191,17 @@ class Desk:
         status = self._stored()
         if not (is_steered or status.is_over):
             status.state, status.seconds_left = "stopped", None
-            with suppress(FileNotFoundError):
-                status.error = last_lines(self._folder.log.read_text(errors="replace"), 5)
+            said = self._folder.log.read_text(errors="replace") if self._folder.log.exists() else ""
+            status.error = "its steward has ended. Submitted jobs go on, but nothing is retried or merged."
+            status.error += f"\n{last_lines(said, 5)}".rstrip()
+        status.output = str(self._folder.top)  # it may have been moved
         if recount and not is_steered:
-            counted = self._counted(Plan(**self._folder.load("plan")), Dataset(**self._folder.load("dataset")))
+            plan, dataset = Plan(**self._folder.load("plan")), Dataset(**self._folder.load("dataset"))
+            counted, wholes = self._counted(plan, dataset), self._folder.merges(plan, dataset)
             status.total, status.done = counted.total, counted.done
-            if status.state == "done" and not (status.done == status.total and all(map(os.path.exists, status.merged))):
+            status.merged = wholes + self._folder.merges(plan, dataset, partial=True)
+            is_whole = status.done == status.total and len(wholes) == len(plan.analyses) * bool(plan.merge)
+            if status.state == "done" and not is_whole:
                 status.state, status.error = "stopped", "some of its results have been removed"
         return vars(status)
 

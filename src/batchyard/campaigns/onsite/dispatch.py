@@ -40,6 +40,7 @@ class Job:
     node: str = ""
     listed: Element | None = _SUBMITTED
     has_begun: bool = False
+    spoke: float = 0  # when it last did
     read: int = 0
     beat: str = ""
     silence: float = 0
@@ -148,7 +149,7 @@ class Dispatch:
         for row in whole.splitlines():
             with suppress(ValueError):  # after a power cut. What was made is found by looking.
                 events.append(json.loads(row))
-        job.read += len(whole + end)
+        job.read, job.spoke = job.read + len(whole + end), time.monotonic() if events else job.spoke
         job.node = next((event["node"] for event in events if event["event"] == "began"), job.node)
         return events
 
@@ -159,6 +160,8 @@ class Dispatch:
             why = "its job fell silent"
         elif job.has_begun or said.exists():
             why = "its job ended before it was done"
+        elif not job.node:
+            why = "its job left the queue before it began"
         else:
             why = f"its job left no word in {self._folder.parent.parent.parent}; is that shared with the workers?"
         cause = f" ({job.listed.why})" if job.listed and state == "ended" and job.listed.why else ""

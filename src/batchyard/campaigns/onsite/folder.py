@@ -130,6 +130,11 @@ class Folder:
     def merged(self, dataset: Dataset, analysis: str, *, partial: bool = False) -> Path:
         return self.top / analysis / f"merged{'-partial' * partial}{dataset.suffix}"
 
+    def merges(self, plan: Plan, dataset: Dataset, *, partial: bool = False) -> list[str]:
+        """Those that are there, and that the plan asks for."""
+        names = plan.analyses if plan.merge and (plan.partial or not partial) else ()
+        return [str(file) for name in names if is_there(file := self.merged(dataset, name, partial=partial))]
+
     def undone(self, plan: Plan, dataset: Dataset) -> list[int]:
         """The steps whose outputs are neither in place nor merged. A file has one for each analysis, in a row."""
         top, count = self.top / (OUTPUTS * bool(plan.merge)), len(plan.analyses)

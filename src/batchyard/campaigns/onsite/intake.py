@@ -12,6 +12,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import cache
 from itertools import islice
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -40,6 +41,13 @@ def absolute(source: str) -> str:
     return f"{Path.home()}/{source.removeprefix('~/').removeprefix('./')}"
 
 
+@cache
+def _is_of_a_run(folder: str) -> bool:
+    return bool(folder) and (
+        os.access(f"{folder}/{HIDDEN}/plan.json", os.F_OK) or _is_of_a_run(folder.rpartition("/")[0])
+    )
+
+
 def expand(pattern: str) -> list[str]:
     home = "" if pattern.startswith("/") else f"{glob.escape(str(Path.home()))}/"
     found = glob.iglob(home + pattern.removeprefix("~/").removeprefix("./"), recursive=True)  # noqa: PTH207
@@ -48,6 +56,9 @@ def expand(pattern: str) -> list[str]:
         raise InputError(f"no file on the cluster matches {absolute(pattern)}, so nothing was submitted")
     if len(paths) > MOST_FILES:
         raise InputError(f"{pattern} matches more than the limit of {MOST_FILES:,} files")
+    kinds = {_is_of_a_run(path.rpartition("/")[0]): path for path in paths}
+    if len(kinds) > 1:
+        raise InputError(f"{pattern} matches results of a run, such as {kinds[True]}, beside other files; narrow it")
     return paths
 
 

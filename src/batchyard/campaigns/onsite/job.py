@@ -20,7 +20,7 @@ from itertools import groupby
 from pathlib import Path
 
 from batchyard.batch.arrays import node_of
-from batchyard.campaigns.onsite.folder import Folder, Row, append, is_there
+from batchyard.campaigns.onsite.folder import OUTPUTS, Folder, Row, append, is_there
 from batchyard.campaigns.onsite.tally import Kind
 from batchyard.campaigns.onsite.transfer import WrongContentError, check_in_place, fetch, publish, remove
 from batchyard.streams import UnavailableError
@@ -136,6 +136,8 @@ class Job:
                 (here / "output").mkdir()
             made = self._make(step, paths, here)
             size = publish(made, draft / made.name if self._task["merging"] else draft, output, self._most)
+            if step["output"].startswith(OUTPUTS) and output.is_file():  # no merge writes over it by mistake
+                output.chmod(output.stat().st_mode & 0o555)
             self._failures = 0
             self._say("made", key=step["key"], bytes=size, seconds=round(time.monotonic() - start, 3))
         except StepError as error:
@@ -162,7 +164,7 @@ class Job:
         for alias, path in zip(aliases, inputs):
             alias.parent.mkdir()
             alias.symlink_to(path)
-        prints_it = not any("{output}" in word for word in command)
+        prints_it, before = not any("{output}" in word for word in command), set((self._scratch / "sandbox").iterdir())
         with self._log.open("ab") as log, output.open("wb") if prints_it else self._log.open("ab") as printed:
             try:
                 status = subprocess.call(
@@ -175,9 +177,16 @@ class Job:
                 )
             except OSError as error:
                 what = "its interpreter" if (self._scratch / "sandbox" / command[0]).exists() else "it"
-                why = f"the node does not have {what}" if isinstance(error, FileNotFoundError) else error.strerror
+                why = f"{what} is not found" if isinstance(error, FileNotFoundError) else error.strerror
                 raise StepError("program", f"cannot start {command[0]}: {why}") from None
         _judge(command[0], status, output)
+        if prints_it and not output.stat().st_size:
+            new = {file.name for file in set((self._scratch / "sandbox").iterdir()) - before} - {"__pycache__"}
+            for name in new:  # or the next file would not be found out
+                remove(self._scratch / "sandbox" / name)
+            if new or (self._task["merging"] and any(path.stat().st_size for path in inputs)):
+                wrote = f", and wrote {min(new)}" if new else ""
+                raise StepError("program", f"{command[0]} printed nothing{wrote}; name its output as {{output}}")
         return output
 
 

@@ -12,6 +12,7 @@ from batchyard.campaigns.onsite.record import Record
 from batchyard.campaigns.onsite.stages import Stage
 from batchyard.campaigns.onsite.status import Pace, Status
 from batchyard.campaigns.onsite.tally import AVOID_SECONDS, Tally
+from batchyard.model.errors import last_lines
 
 _SHOWN_FAILURES = 100
 _LONG_WAIT = 15
@@ -37,6 +38,7 @@ class Shift:
         self._stage, self._open = stage, set(keys)
         self._folder, self._dispatch, self._record, self._status = folder, dispatch, record, status
         self._pace, self._reported = Pace(sum(map(stage.size_of, keys))), 0
+        self._slowest: float | None = None  # of the steps that are done
         self._sizing: tuple[int, int] | None = None
         taken = {key for job in self._jobs for key in job.keys}
         self.tally = Tally((key for key in keys if key not in taken), stage.analysis_of, untried)
@@ -92,8 +94,9 @@ class Shift:
         if key in self._open and job.plan == self._dispatch.digest:  # else the program may have been mended since
             job.keys.pop(key, None)
             self.tally.fail(job.name, job.node, key, event, time.monotonic())
-            if event["kind"] != "program" and key not in self.tally.failed:
-                self._status.setback = f"{job.node}: " * bool(job.node) + event["error"]
+            if key not in self.tally.failed:
+                said = last_lines(event["log"], 1).strip()[:200]
+                self._status.setback = event["error"] + f" on {job.node}" * bool(job.node) + f": {said}" * bool(said)
 
     def _count(self, job: Job, event: Row) -> None:
         """An output that a job only found was made by one that had been given up, on a node that we do not know."""
@@ -101,6 +104,7 @@ class Shift:
         job.keys.pop(key, None)
         if is_own:
             self.tally.made(job.name, job.node, key)
+            self._slowest = max(self._slowest or 0, event.get("seconds", 0))
         if key in self._open:
             self._open.remove(key)
             self._pace.add(stage.size_of(key))
@@ -155,6 +159,10 @@ class Shift:
                 self.tally.anywhere(key for lot in lots for key in lot)
             keys.extendleft(reversed([key for lot in lots for key in lot]))
 
+    def _laggard(self, now: float) -> Job | None:
+        patience = 3600 if self._slowest is None else max(120, 5 * self._slowest)
+        return next((job for job in self._jobs if job.keys and job.spoke and now - job.spoke > patience), None)
+
     def _describe(self, *, is_halted: bool) -> None:
         status, dispatch, tally, jobs, now = self._status, self._dispatch, self.tally, self._jobs, time.monotonic()
         status.running = sum(job.has_begun for job in jobs)
@@ -167,5 +175,8 @@ class Shift:
             status.note = f"the scheduler does not answer; jobs go on ({' '.join(dispatch.silent.split())})"
         elif dispatch.full and status.waits_for_room and not jobs:
             status.note = f"no jobs can be submitted for now: {' '.join(dispatch.full.split())}"
+        elif slow := self._laggard(now):
+            what = self._stage.about(next(iter(slow.keys)))["input"]
+            status.note, status.seconds_left = f"{what} takes far longer than others, on {slow.node}", None
         else:
             status.note = f"the jobs wait: {waits}" if waits not in ("", "None") and not status.running else ""

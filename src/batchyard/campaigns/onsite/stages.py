@@ -125,7 +125,7 @@ class Level(Stage):
 
     def about(self, key: int) -> Row:
         analysis, parts = self._groups[key]
-        what = f"the merge of {len(parts)} outputs from {self._top / parts[0]} on"
+        what = f"merging {len(parts)} outputs, the first of them {self._top / parts[0]}"
         return {"input": what, "analysis": self._names[analysis]}
 
 

@@ -114,8 +114,7 @@ class Steward:
             for at in [at for at, own in parts.items() if len(own) == 1]:
                 (root,) = parts.pop(at)
                 self._publish(self._names[at], root, sorted(lacking[at]), shift.makers.get(root, ""))
-        partials = [folder.merged(self._dataset, name, partial=True) for name in self._names]
-        status.merged = [str(place) for place in (*wholes, *partials) if place.exists()]
+        status.merged = [file for p in (False, True) for file in folder.merges(self._plan, self._dataset, partial=p)]
         return all(whole.exists() for whole in wholes)
 
     def _publish(self, analysis: str, root: str, lacking: list[int], node: str) -> None:
