@@ -14,7 +14,10 @@ BOARD = "-0"
 CONDOR_SUBMIT = """exec condor_submit -terse executable=/bin/sh \\
 "arguments=\\"-c 'echo $(base64 -w0)|base64 -d|sh -s \\$(Process)'\\"" output="$0" "$@" </dev/null"""
 
-Ad = dict[str, Any]
+
+class Ad(dict[str, Any]):
+    def __missing__(self, name: str) -> Any:
+        raise BatchyardError(f"HTCondor's answer lacks {name}: {self!r:.100}")
 
 
 def elements(text: str, tag: str, command: str) -> list[ElementTree.Element]:
@@ -31,7 +34,8 @@ def ads(text: str, command: str) -> Iterator[Ad]:
     while rest:
         try:
             found, end = decoder.raw_decode(rest)
-        except ValueError:
+            found = [Ad(**ad) for ad in found]
+        except (ValueError, TypeError):
             raise BatchyardError(f"cannot read the answer of {command}: {rest!r:.100}") from None
         yield from found
         rest = rest[end:].lstrip()

@@ -179,6 +179,8 @@ class Job:
                 what = "its interpreter" if (self._scratch / "sandbox" / command[0]).exists() else "it"
                 why = f"{what} is not found" if isinstance(error, FileNotFoundError) else error.strerror
                 raise StepError("program", f"cannot start {command[0]}: {why}") from None
+        if status and prints_it and not self._log.stat().st_size:  # its complaint may be among what it printed
+            self._log.write_bytes(_end_of(output, _SHOWN_BYTES))
         _judge(command[0], status, output)
         if prints_it and not output.stat().st_size:
             new = {file.name for file in set((self._scratch / "sandbox").iterdir()) - before} - {"__pycache__"}
