@@ -1,5 +1,6 @@
-"""The ledger, the manifest, tags and records: what they promise, and that format 1 opens."""
+"""Stored formats: what they promise, and that format 1 opens."""
 
+import gzip
 import json
 from contextlib import suppress
 
@@ -15,7 +16,9 @@ from batchyard.converge import ledger
 from batchyard.converge.ledger import Ledger, Proven
 from batchyard.converge.manifest import read_manifest
 from batchyard.leases import book
+from batchyard.probing.store import READINGS, unpacked
 from batchyard.providers.stored import Holder, Record, Tags
+from batchyard.survey.scores import SCALINGS, SCORES
 
 LEDGER = "format 1\nuid alice 10000\nsecret munge abc\nproven w-1 2 8 ssh-ed25519 OLD\nproven w-1 2 8 ssh-ed25519 NEW\n"
 MANIFEST = '{"format": 1, "owned": {"file /etc/munge/munge.key": "secret"}}'
@@ -54,6 +57,15 @@ LEASES = """{"format": 1, "last_id": 7, "watched": 5, "leases": [{"id": 7, "pool
     "cause": "c", "why": "w", "nodes": ["w-1"], "paused": ["9"], "ending": "drain", "failures": 1,
     "seen": 2, "used": 1, "next_try": 3}],
     "sites": {"s": {"closures": {"hv1": {"until": 4, "seconds": 2}}, "rates": {"migrate": {"value": 9, "at": 1}}}}}"""
+MACHINE = {"node": "w-1", "pool": "w", "site": "s", "tag": "t", "identity": "i", "at": 1.5}
+FINDINGS = [
+    (READINGS, {**MACHINE, "via": "batch", "results": {"cpu": {"flags": ["a"]}}, "failures": {"os": "why"}}),
+    (
+        SCORES,
+        {**MACHINE, "model": "m", "python": "3", "scores": [2], "wall_scores": [1], "host": "h", "is_host": False},
+    ),
+    (SCALINGS, {"url": "u", "steps": [{"nodes": 1, "bytes": 2, "seconds": 3}], "failed_at": 2, "at": 1.5}),
+]
 FORMATS = [
     (book.parse, LEASES),
     (ledger.parse, LEDGER),
@@ -121,3 +133,9 @@ def test_a_run_of_format_1_opens_and_a_newer_one_is_left_alone(tmp_path):
         with pytest.raises(BatchyardError, match="newer batchyard"):
             read()
     assert record.file.read_text().endswith("cut sh")
+
+
+@pytest.mark.parametrize(("kind", "row"), FINDINGS)
+def test_findings_of_format_1_open(kind, row):
+    (found,) = unpacked(kind, gzip.compress(f'{{"format": 1}}\n{json.dumps(row)}\n'.encode()), "")
+    assert found.model_dump(mode="json") == row
