@@ -13,9 +13,9 @@ import tarfile
 import tempfile
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from itertools import groupby
 from pathlib import Path
 
@@ -205,6 +205,20 @@ def _judge(program: str, status: int, output: Path) -> None:
         raise StepError("program", f"{program} went on in a second file; raise ROOT's TTree::SetMaxTreeSize")
 
 
+@contextmanager
+def _scratch() -> Iterator[Path]:
+    """By a plain path. Torque names an array job's TMPDIR with brackets, which TChain and shells take for a pattern."""
+    folders = [scratch := Path(tempfile.mkdtemp(prefix="batchyard."))]
+    try:
+        if any(plain(part) != part for part in scratch.parts[1:]):
+            folders.append(Path(tempfile.mkdtemp(prefix="batchyard.", dir="/tmp")))
+            (scratch := folders[1] / "scratch").symlink_to(folders[0])
+        yield scratch
+    finally:
+        for folder in folders:
+            shutil.rmtree(folder, ignore_errors=True)
+
+
 def _beat(events: Path) -> None:
     while True:
         time.sleep(BEAT_SECONDS)
@@ -226,9 +240,6 @@ def main(name: str, host: str) -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
     threading.Thread(target=_beat, args=[events], daemon=True).start()
     if task["only"] is None or node in task["only"]:
-        scratch = Path(tempfile.mkdtemp(prefix="batchyard."))
-        try:
+        with _scratch() as scratch:
             Job(path, task, scratch).run()
-        finally:
-            shutil.rmtree(scratch, ignore_errors=True)
     append(events, [{"event": "ended"}])
