@@ -168,6 +168,8 @@ def test_a_late_migration_gives_way_to_a_suspension(farm):
         farm.run(node, "late")
         yard.virsh("migrate-setspeed", f"demo-{node}", "1", host=host)
         with farm.owner(host) as since:
+            eventually(lambda: sum(node in farm.guests(each) for each in LENT) == 2)
+            assert [each["name"] for each in yard.json("lease", "explain")["hosts"] if node in each["nodes"]] == [host]
             assert farm.is_left(host, since, 90)
             assert "its migration ran late" in farm.becomes(number, "suspended")["cause"]
         farm.becomes(number, "running")

@@ -133,7 +133,8 @@ class Lookout:
         return f"had to be left, and takes guests again in {shown_duration(left)}" if left > 0 else ""
 
     def _host(self, name: str, room: Room | None, owners: Mapping[str, Lease]) -> Host:
-        host, now = self._measured(name, owners, self.errands), time.monotonic()
+        away = self.meters[name].readings.arriving.union(self.errands)
+        host, now = self._measured(name, owners, away), time.monotonic()
         errands = [errand for errand in self.errands.values() if name in (errand.source, errand.goal)]
         here = self.meters[name].readings.guests
         coming = [(shape, Load()) for shape in self._coming.values() if shape.host == name and shape.node not in here]

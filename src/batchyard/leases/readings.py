@@ -41,6 +41,11 @@ class Readings:
     def is_warm(self) -> bool:
         return len(self._recent) == _STEADY
 
+    @property
+    def arriving(self) -> set[str]:
+        """Their load is ours, but they cannot be acted on here. The last reading may show an aborted migration."""
+        return {node for node, usage in self.last.guests.items() if usage.is_arriving} if self.last else set()
+
     def interrupt(self) -> None:
         """A reading has failed. The violations go on, as far as is known."""
         self._recent.clear()

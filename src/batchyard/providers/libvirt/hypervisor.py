@@ -264,7 +264,10 @@ class Hypervisor:
                         [domain], kinds, libvirt.VIR_CONNECT_GET_ALL_DOMAINS_STATS_NOWAIT
                     )
                     # Only this call tells the CPU time of a domain that has no cgroup.
-                    usage[tags.node] = usage_of(tags, domain.info()[4], listed[0][1] if listed else {})
+                    state, *_, nanoseconds = domain.info()
+                    is_arriving = state == libvirt.VIR_DOMAIN_PAUSED and not domain.isPersistent()
+                    stats = listed[0][1] if listed else {}
+                    usage[tags.node] = usage_of(tags, nanoseconds, stats, is_arriving=is_arriving)
         return usage
 
     @remote

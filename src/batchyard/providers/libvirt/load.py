@@ -37,6 +37,7 @@ class Usage:
     tags: Tags
     counters: Counters
     disk: int  # what it has written over its image
+    is_arriving: bool = False  # by a migration, so it still runs on another host
 
 
 @dataclass(frozen=True)
@@ -46,11 +47,11 @@ class Totals:
     memory: int
 
 
-def usage_of(tags: Tags, nanoseconds: int, stats: Mapping[str, Any]) -> Usage:
+def usage_of(tags: Tags, nanoseconds: int, stats: Mapping[str, Any], *, is_arriving: bool) -> Usage:
     """A domain that is busy with a long call may leave out its memory, which is then 0."""
     traffic = sum(value for key, value in stats.items() if key.startswith("net.") and key.endswith("x.bytes"))
     counters = Counters(nanoseconds / 1e9, stats.get("balloon.rss", 0) << 10, traffic)
-    return Usage(tags, counters, stats.get("block.0.physical", 0))
+    return Usage(tags, counters, stats.get("block.0.physical", 0), is_arriving)
 
 
 def parse_totals(text: str) -> Totals:
