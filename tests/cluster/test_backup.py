@@ -5,14 +5,14 @@ import pytest
 from batchsite import batch_site
 from yard import eventually
 
-long = pytest.mark.long
+pytestmark = pytest.mark.long
 # Whenever it is stopped, "second" has the number in "first" or the one before.
 WRITER = "for n in $(seq 999999); do for f in first z/second; do echo $n >new; mv new $f; done; done"
 FILES = """cd; mkdir z; echo thesis >'a "file"'; ln -s /etc/shadow link; head -c 20M /dev/urandom >m; chmod 640 m"""
 SHOW = "cd /home/alice; cat a*; readlink link; stat -c %U:%a m; sha256sum m /etc/munge/munge.key; id -u alice"
 
 
-@pytest.fixture(scope="module", params=["containers", pytest.param("lab", marks=long)])
+@pytest.fixture(scope="module", params=["containers", "lab"])
 def site(request, tmp_path_factory):
     with batch_site(
         tmp_path_factory.mktemp("backup"), "slurm", request.param, count=1, head='volumes={"data": "300M"}'
@@ -81,7 +81,7 @@ def test_restore_refuses_over_data_and_with_a_wrong_password(site):
     assert site.machines() == before and site.head(SHOW) == site.shown
 
 
-@pytest.mark.parametrize("rebuilt_first", [False, pytest.param(True, marks=long)])
+@pytest.mark.parametrize("rebuilt_first", [False, True])
 def test_restore_brings_back_homes_secrets_and_the_queue(site, rebuilt_first):
     site.yard.batchyard("down", "-y", "--now", "--delete-data", "demo")
     if rebuilt_first:
@@ -99,7 +99,6 @@ def test_restore_brings_back_homes_secrets_and_the_queue(site, rebuilt_first):
     assert site.yard.changes() == set()
 
 
-@long
 def test_homes_keep_their_uids_when_only_the_ledger_is_lost(site):
     uid = site.head("id -u alice")
     site.head("rm /srv/state/batchyard/ledger")

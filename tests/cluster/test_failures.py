@@ -8,6 +8,8 @@ import pytest
 
 from yard import BIN, HEAD, REPOSITORY, WORKERS
 
+pytestmark = pytest.mark.long
+
 
 def test_workers_that_cannot_join_fail_with_their_log_every_time(yard):
     # Workers start, but no partition takes them.
@@ -42,7 +44,6 @@ def test_a_failed_bake_names_its_cause_and_leaves_nothing(yard):
     assert yard.nodes("machine") == {"node-1": "absent"}
 
 
-@pytest.mark.long
 def test_the_base_is_fetched_under_a_path_with_spaces(yard):
     yard.environment["BATCHYARD_CACHE"] = str(yard.home / "an empty cache")
     yard.write("inventories/sites/naked.yaml", "provider: containers\nbake: false\n")
@@ -52,7 +53,6 @@ def test_the_base_is_fetched_under_a_path_with_spaces(yard):
     assert [image["description"] for image in json.loads(listing)["images"]] == ["debian-12"]
 
 
-@pytest.mark.long
 def test_a_vm_that_does_not_boot_is_reported_with_its_console(yard):
     breaking = "Link('/usr/sbin/init', '/bin/false', phase='install')"
     yard.write("recipes/x.py", f"from batchyard import *\nx = recipe('x')(lambda *_: [{breaking}])")
