@@ -21,7 +21,7 @@ ORIGIN = r"""systemd-run -u origin systemd-socket-activate -al 8000 --inetd sh -
 
 
 def declare(yard, servers=2):
-    attributes = {"gluster": {"patience": 5}, "squid": {"destinations": ["storage-1"]}, "xrootd": {"writers": ["bob"]}}
+    attributes = {"gluster": {"patience": 15}, "squid": {"destinations": ["storage-1"]}, "xrootd": {"writers": ["bob"]}}
     attributes["firewall"] = {"open": {"8000": "10.128.0.2/32"}}  # from Squid to its origin
     yard.declare(HEAD, STORAGE.format(servers), WORKER, users={"alice": {}, "bob": {}}, **attributes)
 
@@ -86,7 +86,7 @@ def test_squid_caches_its_destinations_and_fetches_nothing_else(site):
 def test_a_hung_file_system_keeps_jobs_away_and_hangs_no_command(site):
     site.on("storage-1", "pkill -STOP -x glusterfsd")
     try:
-        eventually(lambda: "gives no answer in 5 s" in site.on("worker-1", "batchyard-mount fit", status=None))
+        eventually(lambda: "gives no answer in 15 s" in site.on("worker-1", "batchyard-mount fit", status=None))
         assert ("worker-1", "run", "command wait for /gluster") in site.changes()
         job = site.on("head-1", "sbatch --parsable --wrap 'touch /gluster/ran'", user="alice")
         eventually(lambda: site.nodes("batch")["worker-1"] == "down")
