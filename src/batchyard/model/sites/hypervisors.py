@@ -1,5 +1,6 @@
 """Sites of libvirt hosts, and the lab's."""
 
+from abc import abstractmethod
 from collections import Counter
 from collections.abc import Mapping
 from functools import cached_property
@@ -76,8 +77,8 @@ class HypervisorSite(WiredSite):
     leases: Terms = Terms()
 
     @property
-    def host_names(self) -> list[str]:
-        raise NotImplementedError
+    @abstractmethod
+    def host_names(self) -> list[str]: ...
 
     @cached_property
     def lent(self) -> Mapping[str, list[Policy]]:
