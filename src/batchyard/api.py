@@ -28,8 +28,9 @@ from batchyard.lifecycle.verify import host_of, verify
 from batchyard.onboarding.check import check_site
 from batchyard.onboarding.prepare import prepare_site
 from batchyard.project.files import read_inventory
-from batchyard.survey.bench import bench_cpu, bench_storage, predict
+from batchyard.survey.cpu import bench_cpu, predict
 from batchyard.survey.probe import probe, probe_by_jobs
+from batchyard.survey.storage import bench_storage
 from batchyard.watch.loop import Watch
 
 __all__ = [

@@ -33,6 +33,10 @@ class Reply:
     def text(self) -> str:
         return self.out.decode(errors="replace")
 
+    def complaint(self, count: int = 15) -> str:
+        """The last lines of its stderr, indented."""
+        return last_lines(self.err.decode(errors="replace"), count)
+
 
 class Shell(ABC):
     """Where commands run."""
@@ -47,7 +51,7 @@ class Shell(ABC):
         """Run shell that must succeed, and give its output. It travels on stdin, so no process list shows it."""
         reply = self.run("exec sh", f"set -eu\n{{\n{text}\n}} </dev/null\n".encode(), seconds)
         if reply.status:
-            raise BatchyardError(f"{self.name} could not {doing}:\n{last_lines(reply.err.decode(errors='replace'))}")
+            raise BatchyardError(f"{self.name} could not {doing}:\n{reply.complaint()}")
         return reply.text
 
 

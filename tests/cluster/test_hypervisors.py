@@ -72,11 +72,11 @@ def test_nodes_are_spread_and_each_host_has_only_its_image(site):
 
 def test_a_hosts_load_is_read_over_ssh(site):
     fleet, host = site.live.sites.home, site.yard.nodes("host")["worker-1"]
-    with closing(fleet.gauge(host)) as gauge:
-        before = gauge.read()
+    with closing(fleet.load_reader(host)) as reader:
+        before = reader.read()
         guests = fleet.hosts[host].guests(site.live.record.cluster_id)
         site.on("worker-1", "true")
-        after = gauge.read()
+        after = reader.read()
     assert after.cores == os.cpu_count() and after.counters.cpu > before.counters.cpu
     assert list(guests) == ["worker-1"] and 100 << 20 < guests["worker-1"].counters.memory < after.counters.memory
 

@@ -69,6 +69,13 @@ def test_the_redirector_hangs_up_on_a_member_that_is_no_data_server(site):
     assert site.on("storage-1", call) == "142"  # it awaits the login
 
 
+@pytest.mark.parametrize("node", ["storage-1", "head-1"])
+def test_no_user_calls_the_redirector_from_an_address_that_it_believes(site, node):
+    call = "bash -c ': </dev/tcp/head-1/1213' 2>&1 && echo answered; :"
+    assert site.on(node, call) == "answered"
+    assert "Connection refused" in site.on(node, f"setpriv --reuid 4242 {call}")
+
+
 def test_the_storage_benchmark_reads_from_xrootd(site):
     url = "root://head-1//data/user/alice/f"
     assert site.json("bench", "storage", url, "--limit", "worker-1")["steps"][0]["bytes"] == len("hers\n")

@@ -11,12 +11,12 @@ from hypothesis import strategies as st
 
 from batchyard import BatchyardError, InputError
 from batchyard.leases.admission import Want, admit
-from batchyard.leases.book import Book, Lease, Notes
+from batchyard.leases.book import Book, Lease, SiteNotes
 from batchyard.leases.readings import Readings, Sample
 from batchyard.leases.requests import request
 from batchyard.leases.scene import Guest, Host, Limit, Load, Scene
 from batchyard.model.sites.policies import Policy
-from batchyard.providers.libvirt.load import Counters, ShellGauge, Totals, Usage
+from batchyard.providers.libvirt.load import Counters, ShellReader, Totals, Usage
 from batchyard.providers.placement import Room
 from batchyard.providers.protocol import Shape
 from yard import examples
@@ -80,7 +80,7 @@ def test_the_queue_is_by_priority_then_the_suspended_then_age():
 
 
 def test_a_host_that_is_left_again_and_again_stays_closed_ever_longer():
-    notes, now, spans = Notes(), 1e6, []
+    notes, now, spans = SiteNotes(), 1e6, []
     for gap in (0, 1, 1, 1, 1, 1, 1, 1e5):
         notes.close("hv1", 120, now + gap)
         now = notes.closures["hv1"].until
@@ -120,18 +120,18 @@ def test_an_owner_that_hovers_where_a_guest_would_violate_gets_none_back(owners)
 
 
 def test_this_machines_load_is_read_through_a_shell():
-    with closing(ShellGauge("here", ["sh", "-c"])) as gauge:
-        before, start = gauge.read(), os.times().user
+    with closing(ShellReader("here", ["sh", "-c"])) as reader:
+        before, start = reader.read(), os.times().user
         while os.times().user < start + 0.2:
             sum(range(10000))
-        after = gauge.read()
+        after = reader.read()
     assert after.cores == os.cpu_count() and 0 < after.counters.memory < after.memory
     assert after.counters.cpu - before.counters.cpu > 0.1
     with (
-        closing(ShellGauge("there", ["false"])) as gauge,
+        closing(ShellReader("there", ["false"])) as reader,
         pytest.raises(BatchyardError, match="does not tell its load"),
     ):
-        gauge.read()
+        reader.read()
 
 
 @pytest.fixture

@@ -9,10 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from batchyard.model.sites.hypervisors import LibvirtSite
+from batchyard.providers.libvirt.census import Domain, census, is_quorate
 from batchyard.providers.libvirt.hypervisor import Capacity
 from batchyard.providers.libvirt.names import Names
 from batchyard.providers.libvirt.room import rooms as rooms_of
-from batchyard.providers.libvirt.survey import Domain, is_quorate, survey
 from batchyard.providers.libvirt.xml import Definition
 from batchyard.providers.placement import Room, place
 from batchyard.providers.protocol import NoRoomError, Shape
@@ -92,7 +92,7 @@ FENCED = record(2, hosts={"w-1": "b"}, fenced=("a",), lives={"w-1": 1})
     ],
 )
 def test_a_node_has_one_place_or_is_unknown(lists, place, strays):
-    found = survey(Names("c"), lists, HOSTS)
+    found = census(Names("c"), lists, HOSTS)
     seen = found.machines["w-1"].host if found.machines else "unknown" if found.unknown else "absent"
     assert (seen, "".join(stray.host for stray in found.strays)) == (place, strays)
 
@@ -107,7 +107,7 @@ def test_any_two_quorums_meet(count):
 
 @pytest.mark.parametrize(("size", "free", "left"), [(1000, 100, 200), (1000, 1000, 1999), (0, None, float("inf"))])
 def test_a_full_volume_is_not_counted_twice(size, free, left):
-    found = survey(Names("c"), {"a": [record(), copy()]}, ["a"])
+    found = census(Names("c"), {"a": [record(), copy()]}, ["a"])
     site = LibvirtSite(provider="libvirt", uri="qemu:///system", subnet="10.0.0.0/24")
     (room,) = rooms_of(site, found, {"a": Capacity(1, 1, free, size)}, Names("c"), {})
     assert room.disk == [left]

@@ -19,9 +19,9 @@ from batchyard.model.naming import HostNames, stencil
 from batchyard.model.schema import GIB
 from batchyard.model.sites.hypervisors import LibvirtSite
 from batchyard.providers.libvirt import xml
+from batchyard.providers.libvirt.census import Domain
 from batchyard.providers.libvirt.hypervisor import Hypervisor
 from batchyard.providers.libvirt.room import free_gpus
-from batchyard.providers.libvirt.survey import Domain
 from batchyard.providers.placement import Room, place
 from batchyard.providers.protocol import Image, NoRoomError, Shape
 from batchyard.providers.seed import Seed

@@ -18,7 +18,7 @@ from batchyard.shell import ThisMachine
 from batchyard.ssh.link import Link, Pipes
 from batchyard.survey.account import Account, logged_in, require_user
 from batchyard.survey.crew import Way, over, through
-from batchyard.survey.probe import properties_at, system_at
+from batchyard.survey.login import properties_at, system_at
 
 
 @dataclass(frozen=True)

@@ -38,7 +38,7 @@ def cpu(
 ) -> None:
     """Run DB12 on all cores of the workers, at the same moment."""
     with cluster(inventory) as live:
-        from batchyard.survey.bench import bench_cpu
+        from batchyard.survey.cpu import bench_cpu
         from batchyard.survey.scores import by_site_and_model, overheads
 
         outcome = bench_cpu(live, None if query is None else matching(live, query), host=host, busy=busy)
@@ -84,9 +84,9 @@ def predict(
     else:
         seconds = seconds_of(time, "TIME")
     with cluster(inventory) as live:
-        from batchyard.survey import bench
+        from batchyard.survey import cpu as scoring
 
-        times = bench.predict(live, seconds, node, None if query is None else matching(live, query))
+        times = scoring.predict(live, seconds, node, None if query is None else matching(live, query))
     if json:
         write_json({"seconds": times})
     else:
@@ -112,7 +112,7 @@ def storage(
     if not most:
         raise InputError("--time must be more than 0")
     with cluster(inventory) as live:
-        from batchyard.survey.bench import bench_storage
+        from batchyard.survey.storage import bench_storage
 
         nodes = None if limit is None else matching(live, limit)
         outcome = bench_storage(live, urls, nodes, steps=list(map(int, words)), seconds=most, user=user)

@@ -112,7 +112,7 @@ def probe(
         cooperate()
         from batchyard.project.files import Project
         from batchyard.survey.account import logged_in
-        from batchyard.survey.probe import probe_site
+        from batchyard.survey.login import probe_site
 
         folder = Project(Path(named).absolute()).folder if (named := named_inventory(inventory)) else Path.cwd()
         with progress_display() as progress, logged_in(login, progress) as account:

@@ -24,7 +24,7 @@ def _call(verb: str, build: Build, *words: str) -> str:
 
 def _require(reply: Reply, link: Link, doing: str) -> None:
     if reply.status:
-        raise BatchyardError(f"{link.name} could not {doing}:\n{last_lines(reply.err.decode(errors='replace'))}")
+        raise BatchyardError(f"{link.name} could not {doing}:\n{reply.complaint()}")
 
 
 def make(target: Target, build: Build, log: Path) -> None:

@@ -34,9 +34,7 @@ def narrowed(room: Room, spare: Load) -> Room:
 
 
 def _closed(host: Host, spare: Load) -> str:
-    if host.closed or host.room.closed:
-        return host.closed or "is evacuated"
-    return "has no network to spare" if spare.network <= 0 else ""
+    return host.why_closed or ("has no network to spare" if spare.network <= 0 else "")
 
 
 class _Queue:
@@ -76,7 +74,7 @@ class _Queue:
         host, margin = self._scene.hosts[room.host], self._scene.margin
         ceiling, spare = ceiling_of(host.limits, margin), host.spare(margin)
         for gauge, needed in zip(GAUGES, claim_of(shape), strict=True):
-            amounts = ceiling.of(gauge), max(spare.of(gauge), 0), max(host.peak.of(gauge), host.owner.of(gauge)), needed
+            amounts = ceiling.of(gauge), max(spare.of(gauge), 0), host.owner_at_most.of(gauge), needed
             most, left, owner, node = (shown(gauge, amount) if amount < inf else "" for amount in amounts)
             if ceiling.of(gauge) < needed:
                 return f"never has a node's {node}, as its policy allows {most}"

@@ -8,7 +8,7 @@ from typing import Literal, TypeVar
 
 from pydantic import BaseModel
 
-from batchyard.model.errors import BatchyardError, last_lines
+from batchyard.model.errors import BatchyardError, last_line
 from batchyard.model.view import STATE
 from batchyard.shell import Shell
 from batchyard.tasks import Semaphore
@@ -70,7 +70,7 @@ class Rate(BaseModel):
     at: float
 
 
-class Notes(BaseModel):
+class SiteNotes(BaseModel):
     """What was learnt about a site."""
 
     closures: dict[str, Closure] = {}  # of the hosts that guests had to leave
@@ -95,7 +95,7 @@ class Book(BaseModel):
     format: int = FORMAT
     last_id: int = 0
     leases: list[Lease] = []
-    sites: dict[str, Notes] = {}
+    sites: dict[str, SiteNotes] = {}
     watched: float = 0  # when watch last served it
 
     @property
@@ -108,8 +108,8 @@ class Book(BaseModel):
     def among(self, numbers: Collection[int], *states: State) -> list[Lease]:
         return [lease for lease in self.leases if lease.id in numbers and lease.state in states]
 
-    def notes(self, site: str) -> Notes:
-        return self.sites.setdefault(site, Notes())
+    def notes(self, site: str) -> SiteNotes:
+        return self.sites.setdefault(site, SiteNotes())
 
 
 def parse(text: str, place: str) -> Book:
@@ -153,6 +153,5 @@ class Shelf:
                     self.last = book
                     return result
                 if reply.status != _TAKEN:
-                    cause = last_lines(reply.err.decode(errors="replace"), 1).strip()
-                    raise BatchyardError(f"{head.name} could not store the leases: {cause}")
+                    raise BatchyardError(f"{head.name} could not store the leases: {last_line(reply.err)}")
         raise BatchyardError(f"others keep writing to {FILE} on {head.name}; try again")

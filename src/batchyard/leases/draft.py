@@ -32,7 +32,7 @@ class Draft:
             ]
             for host in sources
         }
-        open_hosts = [host for host in scene.hosts.values() if not (host.violated or host.closed or host.room.closed)]
+        open_hosts = [host for host in scene.hosts.values() if not (host.violated or host.why_closed)]
         self._spare = {host.name: host.spare(scene.margin) for host in open_hosts}
         self._left = dict(self._spare)
         self._arrivals: dict[str, list[Guest]] = {name: [] for name in self._spare}

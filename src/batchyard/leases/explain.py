@@ -11,7 +11,7 @@ from batchyard.leases.clearing import chores, reasons
 from batchyard.leases.lookout import lookouts_of, needs_guard
 from batchyard.leases.relief import relieve
 from batchyard.leases.scene import Host, Scene, ceiling_of, total
-from batchyard.leases.wants import admission, room_for
+from batchyard.leases.wants import admission, why_admitted
 from batchyard.lifecycle.live import LiveCluster
 from batchyard.model.errors import InputError
 from batchyard.model.sites.policies import GAUGES, Gauge
@@ -49,13 +49,12 @@ class Explanation:
 
 def _report(site: str, host: Host) -> HostReport:
     violations = [f"{host.violation(limit)} for at most {limit.within:g} s" for limit in host.violated]
-    closed = host.closed or "is evacuated" * host.room.closed
     loads = host.owner, total(guest.load for guest in host.guests), ceiling_of(host.limits, 0)
     amounts = (
         {name: value for name, value in zip(GAUGES, load, strict=True) if host.is_read and value < inf}
         for load in loads
     )
-    why = "; ".join(violations) or (closed and f"{host.name} {closed}")
+    why = "; ".join(violations) or (host.why_closed and f"{host.name} {host.why_closed}")
     return HostReport(site, host.name, host.state, why, [guest.shape.node for guest in host.guests], *amounts)
 
 
@@ -102,7 +101,7 @@ def explain(live: LiveCluster) -> Explanation:
             actions.append(Intent("clear", lease.id, nodes, losing[lease.id], []))
         elif places is not None:
             action, nodes = ("resume", nodes) if lease.state == "suspended" else ("start", list(places))
-            actions.append(Intent(action, lease.id, nodes, room_for(live, nodes, places), list(places.values())))
+            actions.append(Intent(action, lease.id, nodes, why_admitted(live, nodes, places), list(places.values())))
         elif lease.id in admitted.waiting:
             actions.append(Intent("wait", lease.id, nodes, admitted.waiting[lease.id], []))
     return Explanation(hosts, actions)

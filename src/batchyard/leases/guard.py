@@ -7,11 +7,11 @@ from contextlib import suppress
 from functools import partial
 
 from batchyard.leases.book import Book, Shelf
-from batchyard.leases.lookout import Lookout, lookouts_of
+from batchyard.leases.lookout import TICK_SECONDS, Lookout, lookouts_of
 from batchyard.leases.relief import relieve
-from batchyard.leases.usher import TICK_SECONDS, Deed, Usher
+from batchyard.leases.usher import Deed, Usher
 from batchyard.lifecycle.live import LiveCluster
-from batchyard.model.errors import BatchyardError
+from batchyard.model.errors import BatchyardError, as_ours
 from batchyard.tasks import Semaphore, Task, each, pause
 
 REFRESH_SECONDS = 20
@@ -46,9 +46,7 @@ class Guard:
             try:
                 work()
             except Exception as error:
-                self._problems[
-                    f"guarding the lent hosts: {error if isinstance(error, BatchyardError) else repr(error)}"
-                ] = None
+                self._problems[f"guarding the lent hosts: {as_ours(error)}"] = None
 
     def take_stock(self) -> None:
         with self._turn:

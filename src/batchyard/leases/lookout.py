@@ -10,7 +10,7 @@ from math import inf
 from typing import Literal
 
 from batchyard.batch.protocol import Demand, Job
-from batchyard.leases.book import Lease, Notes, Shelf
+from batchyard.leases.book import Lease, Shelf, SiteNotes
 from batchyard.leases.fleets import fleet_at
 from batchyard.leases.meter import Meter
 from batchyard.leases.scene import Guest, Host, Load, Scene, Stake, claim_of, total
@@ -21,6 +21,7 @@ from batchyard.providers.placement import Room, copies
 from batchyard.providers.protocol import Shape
 from batchyard.tasks import Task
 
+TICK_SECONDS = 0.2  # between two looks at the scene
 _IRREPLACEABLE = 10  # how much more the work of a job counts if it cannot run again
 
 
@@ -87,7 +88,7 @@ class Lookout:
             self._coming = {}
 
     @property
-    def notes(self) -> Notes:
+    def notes(self) -> SiteNotes:
         return self._shelf.last.notes(self.fleet.site.name)
 
     def rate(self, action: Literal["migrate", "suspend"]) -> float:
@@ -146,7 +147,7 @@ class Lookout:
         return replace(
             host,
             room=room or host.room,
-            peak=total([Load(*map(max, host.owner, host.peak)), *(claim_of(*each) for each in coming)]),
+            peak=total([host.owner_at_most, *(claim_of(*each) for each in coming)]),
             closed=self._closed(name) or ("" if room else "does not answer"),
             is_read=not self.meters[name].failure,
             lacking=self._lacking.get(name, {}),

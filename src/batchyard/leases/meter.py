@@ -6,8 +6,8 @@ from collections.abc import Callable
 from batchyard.leases.fleets import fleet_at
 from batchyard.leases.readings import Readings, Sample
 from batchyard.lifecycle.live import LiveCluster
-from batchyard.model.errors import BatchyardError
-from batchyard.providers.libvirt.load import Gauge
+from batchyard.model.errors import as_ours
+from batchyard.providers.libvirt.load import LoadReader
 from batchyard.providers.protocol import SiteUnreachableError
 from batchyard.tasks import Event, Task, deadline, pause
 
@@ -20,15 +20,15 @@ class Meter:
         self._fleet, self._host, self._is_guest = fleet_at(live, site), host, is_guest
         self._cluster_id, policies = live.sites.id_at(live.record, site), self._fleet.site.lent[host]
         self._interval: float = min(max(min(each.within for each in policies) / 20, _QUICKEST), _SLOWEST)
-        self._gauge: Gauge | None = None
+        self._reader: LoadReader | None = None
         self.readings = Readings(policies, self._fleet.site.leases.calm)
         self.failure = ""
         self.has_told = Event()  # its load, or that it cannot
         self._task = Task(self._keep_reading)
 
     def _sample(self) -> Sample:
-        self._gauge = self._gauge or self._fleet.gauge(self._host)
-        totals, at = self._gauge.read(), time.monotonic()
+        self._reader = self._reader or self._fleet.load_reader(self._host)
+        totals, at = self._reader.read(), time.monotonic()
         guests = self._fleet.hosts.all[self._host].guests(self._cluster_id)
         return Sample(at, totals, {node: usage for node, usage in guests.items() if self._is_guest(node)})
 
@@ -42,11 +42,11 @@ class Meter:
                     self.readings.add(self._sample())
                 self.failure = ""
             except Exception as error:
-                self.failure = str(error) if isinstance(error, BatchyardError) else repr(error)
+                self.failure = str(as_ours(error))
                 if isinstance(error, SiteUnreachableError):
                     hosts.silent[self._host] = self.failure
                 self.readings.interrupt()
-                self._close_gauge()
+                self._close_reader()
             if has_told := bool(self.failure or self.readings.is_warm):
                 self.has_told.set()
             pause(self._interval if has_told else _QUICKEST)
@@ -57,11 +57,11 @@ class Meter:
         while not (self.failure or self._task.wait(0.05) or (self.readings.last and self.readings.last.at > asked)):
             pass
 
-    def _close_gauge(self) -> None:
-        gauge, self._gauge = self._gauge, None
-        if gauge:
-            gauge.close()
+    def _close_reader(self) -> None:
+        reader, self._reader = self._reader, None
+        if reader:
+            reader.close()
 
     def close(self) -> None:
         self._task.cancel()
-        self._close_gauge()
+        self._close_reader()

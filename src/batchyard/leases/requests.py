@@ -11,7 +11,7 @@ from batchyard.leases.clearing import chores, clear, note_outages
 from batchyard.leases.fleets import fleet_at
 from batchyard.leases.guard import REFRESH_SECONDS
 from batchyard.leases.scene import Host, Scene, limits_of
-from batchyard.leases.wants import like
+from batchyard.leases.wants import shape_in
 from batchyard.lifecycle.live import LiveCluster
 from batchyard.lifecycle.lock import operator
 from batchyard.lifecycle.outcome import Outcome
@@ -35,7 +35,7 @@ def _refuse_impossible(live: LiveCluster, pool: Pool, count: int) -> None:
         for room, capacity in fleet.bare_rooms(fleet.site.lent)
     }
     scene = Scene(hosts, {}, 1, 1, fleet.site.leases.margin, fleet.site.placement)
-    if why := admit(scene, [Want(0, pool.name, like(pool), count)], {pool.name: pool.slots}).waiting.get(0):
+    if why := admit(scene, [Want(0, pool.name, shape_in(pool), count)], {pool.name: pool.slots}).waiting.get(0):
         raise InputError(f"this lease could never start. Even with the lent hosts idle, {why}")
 
 
@@ -99,8 +99,8 @@ def cancel(live: LiveCluster, numbers: Collection[int], *, now: bool = False, co
     """Their nodes take no more jobs, and go when those have ended or, with `now`, at once."""
     live.require_made()
     book = (shelf := Shelf()).read(head := live.link(live.head))
-    for number in set(numbers) - (known := {lease.id for lease in book.leases}):
-        raise InputError(f"there is no lease {number} (known: {listed(map(str, sorted(known))) or 'none'})")
+    if missing := set(numbers) - (known := {lease.id for lease in book.leases}):
+        raise InputError(f"there is no lease {min(missing)} (known: {listed(map(str, sorted(known))) or 'none'})")
     if nodes := [node for lease in book.leases if lease.id in numbers for node in lease.nodes]:
         when = "now, and queues their jobs again" if now else "once their jobs have ended"
         confirm(f"This destroys {listed(nodes)} {when}.")

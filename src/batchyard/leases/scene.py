@@ -108,6 +108,14 @@ class Host:
     def name(self) -> str:
         return self.room.host
 
+    @property
+    def why_closed(self) -> str:
+        return self.closed or ("is evacuated" if self.room.closed else "")
+
+    @property
+    def owner_at_most(self) -> Load:
+        return Load(*map(max, self.owner, self.peak))
+
     @cached_property
     def load(self) -> Load:
         return total([self.owner, *(guest.load for guest in self.guests)])
@@ -123,7 +131,7 @@ class Host:
             return "unread"
         if any(self.load.of(limit.gauge) > limit.value for limit in self.limits):
             return "violated" if self.guests else "busy"
-        return "closed" if self.closed or self.room.closed else "open"
+        return "closed" if self.why_closed else "open"
 
     @property
     def is_due(self) -> bool:
@@ -136,7 +144,7 @@ class Host:
 
     def spare(self, margin: float) -> Load:
         """With the owner at its peak, and each guest at its full size."""
-        taken = total([Load(*map(max, self.owner, self.peak)), *(guest.claim for guest in self.guests)])
+        taken = total([self.owner_at_most, *(guest.claim for guest in self.guests)])
         return Load(*(most - used for most, used in zip(ceiling_of(self.limits, margin), taken, strict=True)))
 
     def violation(self, limit: Limit) -> str:

@@ -11,7 +11,7 @@ from batchyard.leases.book import Book, Lease
 from batchyard.leases.clearing import Chores, chores, clear, reasons
 from batchyard.leases.guard import Guard
 from batchyard.leases.usher import Deed
-from batchyard.leases.wants import admission, like, room_for
+from batchyard.leases.wants import admission, shape_in, why_admitted
 from batchyard.lifecycle import machines
 from batchyard.lifecycle.carry import carry_out
 from batchyard.lifecycle.decide import decide
@@ -61,7 +61,7 @@ class Steward:
             if lease.id in admitted.hosts:
                 batches.setdefault((lease.state == "suspended", lease.pool), []).append(lease)
         places = [place for hosts in admitted.hosts.values() for place in hosts.items()]
-        shapes = [replace(like(slots[node].pool), node=node, host=host) for node, host in places]
+        shapes = [replace(shape_in(slots[node].pool), node=node, host=host) for node, host in places]
         with ExitStack() as stack:
             for site, lookout in self._guard.lookouts.items():
                 stack.enter_context(lookout.expecting(each for each in shapes if slots[each.node].site.name == site))
@@ -72,7 +72,7 @@ class Steward:
                 for number, nodes in teams.items():
                     own = {node: error for node, error in outcome.failures.items() if node in (*nodes, self._live.head)}
                     seconds, told = time.monotonic() - began, replace(outcome, failures=own)
-                    why = room_for(self._live, nodes, admitted.hosts[number])
+                    why = why_admitted(self._live, nodes, admitted.hosts[number])
                     yield Deed("resume" if is_asleep else "start", number, list(nodes), why, seconds, told)
                     outcome = Outcome(failures=outcome.failures)
             for lookout in self._guard.lookouts.values():

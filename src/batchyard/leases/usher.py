@@ -2,29 +2,27 @@
 
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
-from math import inf, sqrt
+from math import sqrt
 from typing import Literal
 
 from batchyard.batch.protocol import jobs_on
 from batchyard.leases.book import Book, Rate, Shelf
 from batchyard.leases.draft import CAUTION, SETUP_SECONDS
-from batchyard.leases.lookout import Errand, Lookout
-from batchyard.leases.mover import Mover, Trip
+from batchyard.leases.lookout import TICK_SECONDS, Errand, Lookout
+from batchyard.leases.mover import TURNING_SECONDS, Mover, Trip
 from batchyard.leases.relief import Plan, Step
 from batchyard.leases.scene import Scene
 from batchyard.lifecycle.drain import stop_admission, write_off
 from batchyard.lifecycle.live import LiveCluster
 from batchyard.lifecycle.outcome import Outcome
-from batchyard.model.errors import BatchyardError
+from batchyard.model.errors import BatchyardError, as_ours
 from batchyard.tasks import Task, each
 
 MAKE_WAY = "make way for its host's owner"
-TICK_SECONDS = 0.2
 _TELLING_SECONDS = 0.5  # that a stop waits for the scheduler's drain
-_TURNING_SECONDS = 4  # to abort a migration, and to decide again
 
 
 @dataclass(frozen=True)
@@ -40,7 +38,7 @@ class Deed:
 class Usher:
     def __init__(self, live: LiveCluster, lookout: Lookout, shelf: Shelf, tell: Callable[[Deed], None]) -> None:
         self._live, self._lookout, self._shelf, self._tell = live, lookout, shelf, tell
-        self._hosts, self._mover = lookout.fleet.hosts.all, Mover(live, lookout.fleet.site.name)
+        self._hosts, self._mover = lookout.fleet.hosts.all, Mover(live, lookout)
         self._trips: dict[str, Trip] = {}
         self._tasks: list[Task[None]] = []
 
@@ -54,8 +52,8 @@ class Usher:
             try:
                 work()
             except Exception as error:
-                failure = error if isinstance(error, BatchyardError) else BatchyardError(repr(error))
-                self._tell(Deed(action, None, list(nodes), outcome=Outcome(failures=dict.fromkeys(nodes, failure))))
+                outcome = Outcome(failures=dict.fromkeys(nodes, as_ours(error)))
+                self._tell(Deed(action, None, list(nodes), outcome=outcome))
 
         self._tasks.append(Task(guarded))
 
@@ -112,53 +110,16 @@ class Usher:
 
     def _sleep_seconds(self, scene: Scene, source: str) -> float:
         memory = sum(guest.load.memory for guest in scene.hosts[source].guests)
-        return CAUTION * (SETUP_SECONDS + memory / scene.suspension_rate) + _TURNING_SECONDS
-
-    def _follow(self, trip: Trip, planned: float, patience: float) -> str:
-        """Until it is over, or must be given up: then gives the reason. `patience` is what a suspension would take."""
-        lookout, began = self._lookout, time.monotonic()
-        may_sleep, progress = patience < lookout.time_left([trip.source]), Task(partial(self._seconds_to_go, trip))
-        to_go = inf
-        while not trip.over.wait(TICK_SECONDS):
-            if progress.wait(0):
-                to_go, progress = progress.result(), Task(partial(self._seconds_to_go, trip))
-            left = lookout.time_left([trip.source])
-            if lookout.as_it_is(trip.goal).is_due:
-                return f"{trip.goal} got busy too"
-            if left <= 0 or (may_sleep and left <= patience and to_go * CAUTION > left):
-                return "its migration ran late" if trip.began else "another run held the cluster's lock"
-            if time.monotonic() - began > 4 * planned + 60:
-                return "its migration did not end"
-            may_sleep = may_sleep and left > patience - _TURNING_SECONDS
-        return ""
-
-    def _seconds_to_go(self, trip: Trip) -> float:
-        """At the pace of the next second."""
-        with suppress(BatchyardError):
-            if (
-                trip.is_sending
-                and (before := self._hosts[trip.source].transfer(trip.node)[1])
-                and not trip.over.wait(1)
-            ):
-                left = self._hosts[trip.source].transfer(trip.node)[1]
-                return left / (before - left) if left < before else inf
-        return inf
-
-    def _abort(self, trip: Trip) -> None:
-        """libvirt may not have begun it yet."""
-        while trip.is_sending and not trip.over.is_set():
-            with suppress(BatchyardError):
-                self._hosts[trip.source].abort(trip.node)
-            trip.over.wait(TICK_SECONDS)
+        return CAUTION * (SETUP_SECONDS + memory / scene.suspension_rate) + TURNING_SECONDS
 
     def _move(self, errand: Errand, step: Step, cause: str, patience: float) -> None:
         node, began = errand.guest.shape.node, time.monotonic()
         self._trips[node] = trip = Trip(node, errand.source, errand.goal, step.rate)
         self._begin("migrate", [node], partial(self._mover.travel, trip))
         with self._running({node: errand}):
-            if why := self._follow(trip, step.seconds, patience):
+            if why := self._mover.follow(trip, step.seconds, patience):
                 trip.is_wanted = False
-                self._begin("abort", [node], partial(self._abort, trip))
+                self._begin("abort", [node], partial(self._mover.abort, trip))
                 while trip.is_sending and self._lookout.time_left([trip.source]) > 0 and not trip.over.wait(0.05):
                     pass
             errand.is_over = trip.over.is_set() and not trip.failure

@@ -13,11 +13,11 @@ from batchyard.model.schema import shown_duration
 from batchyard.providers.protocol import Shape
 
 
-def like(pool: Pool) -> Shape:
+def shape_in(pool: Pool) -> Shape:
     return Shape("", "", pool.cpus, pool.memory, pool.disk, {}, pool.group, pool.gpus)
 
 
-def room_for(live: LiveCluster, nodes: Iterable[str], places: Mapping[str, str]) -> str:
+def why_admitted(live: LiveCluster, nodes: Iterable[str], places: Mapping[str, str]) -> str:
     return f"there is room on {listed(sorted({places.get(node) or live.lent_host(node) for node in nodes}))}"
 
 
@@ -39,7 +39,7 @@ def admission(live: LiveCluster, book: Book, scenes: Mapping[str, Scene]) -> Adm
             asleep = {
                 node: machines[node].host for node in lease.nodes if not lacking and live.state(node) == "stopped"
             }
-            wants[profile.site.name].append(Want(lease.id, lease.pool, like(profile.pool), lacking, asleep))
+            wants[profile.site.name].append(Want(lease.id, lease.pool, shape_in(profile.pool), lacking, asleep))
     taken = {*machines, *live.observation.unknown, *(node for lease in book.leases for node in lease.nodes)}
     slots = {name: [node for node in profile.pool.slots if node not in taken] for name, profile in profiles.items()}
     for site, scene in scenes.items():

@@ -42,6 +42,24 @@ class Port:
 
 
 @dataclass(frozen=True)
+class Reserved:
+    """A daemon's TCP port, from which no user may answer: any could listen there while the daemon restarts."""
+
+    port: int
+    account: str = ""  # the daemon's, if its uid is as high as a user's
+
+
+@dataclass(frozen=True)
+class Uncallable:
+    """A TCP port of other nodes that no user may call from this one, as its server believes this address."""
+
+    port: int
+
+
+PortRule = Port | Reserved | Uncallable
+
+
+@dataclass(frozen=True)
 class Reaches:
     """A server outside the cluster that the node calls. `site check` lists it for the site's firewall."""
 
@@ -87,4 +105,4 @@ class Page:
     path: str
 
 
-Check = Listening | Port | Reaches | Vetting | Succeeds | Roster | Page
+Check = Listening | PortRule | Reaches | Vetting | Succeeds | Roster | Page

@@ -45,6 +45,16 @@ def last_lines(text: str, count: int = 15) -> str:
     return "\n".join(f"  {line}" for line in [line.rstrip() for line in text.splitlines() if line.strip()][-count:])
 
 
+def last_line(said: bytes) -> str:
+    """Of a program's complaint, to stand in a sentence."""
+    return printable(last_lines(said.decode(errors="replace"), 1).strip().expandtabs(1))
+
+
+def as_ours(error: Exception) -> BatchyardError:
+    """For work that must go on after any error. Its message is never empty."""
+    return error if isinstance(error, BatchyardError) else BatchyardError(repr(error))
+
+
 @contextmanager
 def exiting_under_pyinfra() -> Iterator[None]:
     """pyinfra's command line prints a traceback for any error but SystemExit."""

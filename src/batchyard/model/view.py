@@ -7,7 +7,7 @@ from ipaddress import IPv4Network
 from typing import Any, NamedTuple
 
 from batchyard.model.blueprint import Profile
-from batchyard.model.checks import Port
+from batchyard.model.checks import PortRule
 from batchyard.model.cluster import DATA_VOLUME, STATE_VOLUME, Pool
 from batchyard.model.errors import InputError, listed
 from batchyard.model.naming import HostNames
@@ -160,7 +160,7 @@ class NodeView:
         self.is_container = self.site.has_containers
         self.has_own_system = node.profile.vendor_image is not None  # not one that batchyard made
         self.is_worker = node.profile.is_worker
-        self.ports: tuple[Port, ...] = ()  # for a recipe that gathers them
+        self.ports: tuple[PortRule, ...] = ()  # for a recipe that gathers them
         self.personal = False
 
     @property

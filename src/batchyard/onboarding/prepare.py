@@ -15,7 +15,7 @@ from batchyard.converge.probe import Seen, probe, system_of
 from batchyard.converge.target import Target
 from batchyard.lifecycle.outcome import Outcome
 from batchyard.model.checks import Succeeds
-from batchyard.model.errors import BatchyardError, InputError, last_lines
+from batchyard.model.errors import BatchyardError, InputError
 from batchyard.model.resources import BAKED, Build, Phase
 from batchyard.model.sites.hypervisors import Host, LibvirtSite
 from batchyard.model.wanted import Wanted
@@ -81,7 +81,7 @@ def _converge(
         stages.configure(target, wanted, seen, ledger, changes, _PHASES)
     for check in wanted.checks_of(Succeeds):
         if (reply := target.link.run(check.command)).status:
-            raise BatchyardError(f'on {name}, "{check.name}" fails:\n{last_lines(reply.err.decode(errors="replace"))}')
+            raise BatchyardError(f'on {name}, "{check.name}" fails:\n{reply.complaint()}')
     progress.step(name, "ready", last=True)
 
 

@@ -12,7 +12,7 @@ from batchyard.images.bakery import Bakery
 from batchyard.model.attributes import Layer
 from batchyard.model.checks import Succeeds
 from batchyard.model.cluster import Cluster
-from batchyard.model.errors import BatchyardError, last_lines
+from batchyard.model.errors import BatchyardError
 from batchyard.model.site import Site
 from batchyard.model.system import SYSTEMS
 from batchyard.model.wanted import Wanted
@@ -59,7 +59,7 @@ class Services:
     def steps(self, link: Link) -> dict[str, Callable[[], str]]:
         def run(check: Succeeds) -> str:
             if (reply := link.run(check.command, seconds=300)).status:
-                raise BatchyardError(last_lines(reply.err.decode(errors="replace"), 3).strip() or "no answer in time")
+                raise BatchyardError(reply.complaint(3).strip() or "no answer in time")
             return "from inside the machine"
 
         return {check.name: partial(run, check) for check in self.checks}

@@ -14,7 +14,7 @@ from importlib.resources import files
 from typing import Any
 
 from batchyard.archive import archive
-from batchyard.model.errors import BatchyardError, last_lines, printable
+from batchyard.model.errors import BatchyardError, last_line, last_lines, printable
 from batchyard.shell import line
 from batchyard.ssh.link import Link
 
@@ -90,7 +90,7 @@ class Bundle:
         link.client()
         sent, reply = time.time(), link.run(line("sh", "-c", self.script), self.archive, self.seconds + _GRACE_SECONDS)
         if reply.status:
-            said = printable(last_lines(reply.err.decode(errors="replace"), 1).strip())
+            said = last_line(reply.err)
             raise BatchyardError(f"{link.name} could not run the probes: {said}")
         return self.read(reply.out, link.name, sent, time.time())
 

@@ -5,7 +5,7 @@ import runpy
 import traceback
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, lru_cache
 from importlib import import_module
 from pathlib import Path
 from pkgutil import iter_modules
@@ -51,7 +51,11 @@ def users_code(file: Path, passing: type[Exception] | tuple[()] = ()) -> Iterato
 
 def check_python(file: Path) -> None:
     """Refuse a key that stands twice in a dict, as Python keeps the last without a word."""
-    raw = file.read_bytes()
+    _check_source(file, file.read_bytes())
+
+
+@lru_cache
+def _check_source(file: Path, raw: bytes) -> None:
     try:
         tree = ast.parse(raw, file)
     except (SyntaxError, ValueError):

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import jinja2
 
-from batchyard.model.checks import Check, Listening, Port
+from batchyard.model.checks import Check, Listening, Port, PortRule
 from batchyard.model.errors import InputError, unknown
 from batchyard.model.recipe import Recipe
 from batchyard.model.resources import (
@@ -41,9 +41,9 @@ class _Output:
     needs: set[Need]
 
     @cached_property
-    def ports(self) -> list[Port]:
+    def ports(self) -> list[PortRule]:
         listening = [Port(check.port) for check in self.checks if isinstance(check, Listening) and not check.local]
-        return [*listening, *(check for check in self.checks if isinstance(check, Port))]
+        return [*listening, *(check for check in self.checks if isinstance(check, PortRule))]
 
 
 class _Loader(jinja2.FileSystemLoader):
@@ -116,7 +116,7 @@ class Renderer:
             if (near := get_close_matches(name, ours, n=1, cutoff=0.85))
         ]
 
-    def _output(self, recipe: Recipe, node: Node, ports: tuple[Port, ...] = ()) -> _Output:
+    def _output(self, recipe: Recipe, node: Node, ports: tuple[PortRule, ...] = ()) -> _Output:
         if known := self._per_pool.get(key := (node.profile, node.cpus, node.memory, node.gpus, recipe.name, ports)):
             return known
         view = NodeView(node, self._topology)

@@ -6,7 +6,7 @@ from typing import Annotated
 
 from pydantic import BeforeValidator, Field
 
-from batchyard.model.checks import ANYBODY, Port, Succeeds
+from batchyard.model.checks import ANYBODY, Port, Reserved, Succeeds, Uncallable
 from batchyard.model.layout import MAC_PREFIX, Networks, port_range
 from batchyard.model.recipe import Attributes, Yields, recipe
 from batchyard.model.resources import Command, Link, Package, Template
@@ -19,8 +19,6 @@ SCRIPT = "/usr/local/sbin/batchyard-firewall"
 HIGH_PORTS = (Port("1024-65535"), Port("1024-65535", "udp"))
 _OTHERS = ("firewalld.service", "ufw.service")
 _UFW = "/lib/ufw/ufw-init"
-# Of NFS, Slurm, Torque, HTCondor, xrootd and Gluster. Any user could listen on one while its daemon restarts.
-_DAEMONS_PORTS = {2049, 6817, 6818, 6819, 15001, 15002, 15004, 9618, 1094, 1095, 1213, 24007}
 _METADATA = "169.254.169.254"
 
 
@@ -65,7 +63,7 @@ def firewall(node: NodeView, settings: Settings) -> Yields:
     ]
     more += [Port(22, guests=settings.logins_from, purpose="users' logins")] if node.is_entrance else []
     yield from more
-    ports = [*node.ports, *more]
+    ports = [rule for rule in (*node.ports, *more) if isinstance(rule, Port)]
     # The head changes with the members anyway. Other nodes know them by their range, and so need no list.
     listing = node.is_head or any(port.exact for port in ports)
     beyond = {name: subnet for name, subnet in cluster.subnets.items() if name != site.name}
@@ -87,8 +85,8 @@ def firewall(node: NodeView, settings: Settings) -> Yields:
         operators=site.operators(cluster.subnets[site.name]),
         trusted=[*settings.trusted, *(cluster.joins.networks if cluster.joins else ())],
         metadata=_METADATA,
-        reserved=sorted(number for number in _DAEMONS_PORTS if any(str(port.ports) == str(number) for port in ports)),
-        has_slurm="slurm.server" in node.recipes,
+        reserved=[rule for rule in node.ports if isinstance(rule, Reserved)],
+        uncallable=[rule.port for rule in node.ports if isinstance(rule, Uncallable)],
         phase="join" if listing else "configure",
     )
     yield from (Package("nftables"), rules, Template(SCRIPT, "firewall/load.sh.j2", mode=0o755, phase="install"))

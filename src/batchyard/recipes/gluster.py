@@ -2,7 +2,7 @@
 
 from pydantic import Field
 
-from batchyard.model.checks import Listening, Port, Succeeds
+from batchyard.model.checks import Listening, Port, Reserved, Succeeds
 from batchyard.model.cluster import VolumeName
 from batchyard.model.errors import InputError
 from batchyard.model.recipe import Yields, recipe
@@ -61,7 +61,7 @@ def server(node: NodeView, settings: Settings) -> Yields:
     yield from labelled(node, f"{volume}/brick", "glusterd_brick_t")
     yield from labelled(node, f"{volume}/state", "glusterd_var_lib_t")
     yield Service("glusterd", restart_on=[unit, config])
-    yield Listening(24007)
+    yield from (Listening(24007), Reserved(24007))
     yield Template(_ASSEMBLE, "gluster/assemble.sh.j2", mode=0o755, phase="install")
     if node.name == servers[0].name:
         bricks = " ".join(f"{peer.name}:/srv/{peer.settings['gluster'].volume}/brick" for peer in servers)

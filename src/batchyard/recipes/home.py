@@ -5,7 +5,7 @@ from typing import Annotated
 from pydantic import Field
 
 from batchyard.model.accounts import PROOF_USER
-from batchyard.model.checks import Listening, Succeeds
+from batchyard.model.checks import Listening, Reserved, Succeeds
 from batchyard.model.errors import InputError, listed
 from batchyard.model.recipe import Yields, recipe
 from batchyard.model.resources import Command, Directory, Package, Service, Template
@@ -113,4 +113,4 @@ def _serve(node: NodeView) -> Yields:
     yield exports
     yield Service("nfs-server", restart_on=[config, after_volume])
     yield Command("export /home to the members", run="exportfs -r", on_change=[exports], phase="join")
-    yield Listening(2049)
+    yield from (Listening(2049), Reserved(2049))

@@ -5,7 +5,7 @@ from typing import Annotated
 from pydantic import Field
 
 from batchyard.model.accounts import PROOF_USER
-from batchyard.model.checks import Listening, Port, Succeeds
+from batchyard.model.checks import Listening, Port, Reserved, Succeeds
 from batchyard.model.cluster import STATE_VOLUME, VolumeName
 from batchyard.model.recipe import Attributes, Yields, recipe
 from batchyard.model.resources import Command, Directory, File, Package, Service, Template
@@ -79,7 +79,7 @@ def _condor(node: NodeView, settings: Settings) -> Yields:
         own_name=None if node.cluster.names.are_bare else node.cluster.names.host(node.name),
         prover=node.settings["verify"].account or PROOF_USER,
     )
-    yield from (key, config, Port(PORT))
+    yield from (key, config, Port(PORT), Reserved(PORT))
     sign = f"condor_token_create -identity condor@{node.cluster.name} -key POOL"
     run = f"umask 077; mkdir -p /etc/condor/tokens.d; {sign} >{_TOKEN}~; mv {_TOKEN}~ {_TOKEN}"
     yield Command("sign this node's token", run=run, unless=f"test -s {_TOKEN}", on_change=[key])

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from ipaddress import IPv4Network
 
 from batchyard.model.blueprint import Profile
-from batchyard.model.checks import Listening, Port, Reaches, Succeeds
+from batchyard.model.checks import Listening, Port, Reaches, Reserved, Succeeds
 from batchyard.model.errors import InputError, unknown
 from batchyard.model.naming import UNTRIED, mark_of
 from batchyard.model.recipe import Yields, recipe
@@ -133,7 +133,7 @@ def server(node: NodeView, settings: Settings) -> Yields:
     for name in ("after-crash", "lost-scripts"):
         yield Template(f"/usr/local/libexec/slurm-{name}", f"slurm/{name}.sh.j2", mode=0o755, phase="install")
     yield Service("slurmctld", restart_on=[config, cgroup, gres, unit])
-    yield Listening(SERVER_PORT)
+    yield from (Listening(SERVER_PORT), Reserved(SERVER_PORT, "slurm"))
     last = f"{_STATE}/slurm.conf.last"  # while there is none, no worker has any settings
     both = f"cat {config.name} {cgroup.name} {gres.name}"
     push = f"[ ! -e {last} ] || {both} | cmp -s {last} || scontrol reconfigure; {both} >{last}"
@@ -179,7 +179,7 @@ def worker(node: NodeView, settings: Settings) -> Yields:
     for part in ("prolog", "epilog", "task-prolog", "task-epilog", "health", "may-join"):
         yield Template(f"/usr/local/libexec/slurm-{part}", f"slurm/{part}.sh.j2", mode=0o755, phase="install")
     watched: list[Resource] = [options, unit, *_copies(join)]
-    yield Service("slurmd", restart_on=watched)
+    yield from (Service("slurmd", restart_on=watched), Reserved(WORKER_PORT))
     if not join:
         yield Listening(WORKER_PORT)
         return

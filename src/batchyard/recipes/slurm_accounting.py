@@ -1,7 +1,7 @@
 """Slurm's record of jobs and its fair share: slurmdbd, over a MariaDB that has no port and no password."""
 
 from batchyard.model.accounts import PROOF_USER
-from batchyard.model.checks import Listening, Succeeds
+from batchyard.model.checks import Listening, Reserved, Succeeds
 from batchyard.model.recipe import Yields, recipe
 from batchyard.model.resources import Command, Directory, File, Package, Service, Template
 from batchyard.model.schema import MIB
@@ -47,7 +47,7 @@ def database(node: NodeView, settings: Settings) -> Yields:
     yield from labelled(node, _DATABASE, "mysqld_db_t")
     daemon = Template("/etc/slurm/slurmdbd.conf", "slurm/slurmdbd.conf.j2", owner="slurm", group="slurm", mode=0o600)
     yield from (daemon, Service("mariadb", restart_on=[start, config]), Service("slurmdbd", restart_on=[daemon]))
-    yield Listening(PORT)
+    yield from (Listening(PORT), Reserved(PORT, "slurm"))
 
 
 def _known_names(settings: Settings) -> Yields:

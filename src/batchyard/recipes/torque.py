@@ -6,7 +6,7 @@ from typing import Annotated, Self
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from batchyard.model.accounts import PROOF_USER
-from batchyard.model.checks import Listening, Port, Reaches, Succeeds
+from batchyard.model.checks import Listening, Port, Reaches, Reserved, Succeeds
 from batchyard.model.errors import unknown
 from batchyard.model.naming import UNTRIED, mark_of
 from batchyard.model.recipe import Yields, recipe
@@ -150,7 +150,7 @@ def server(node: NodeView, settings: Settings) -> Yields:
     yield from (Port(SERVER_PORT, exact=True), Port(SCHEDULER_PORT, exact=True), *behind_firewall("pbs_server"))
     yield (unit := _unit("pbs_server"))
     yield Service("pbs_server", restart_on=[unit])
-    yield Listening(SERVER_PORT)
+    yield from (Listening(SERVER_PORT), Reserved(SERVER_PORT))
     elastic = node.cluster.elastic_pools(recipe="torque.worker") or node.cluster.features
     prover = node.settings["verify"].account or PROOF_USER
     policy = Template(f"{_ETC}/settings", "torque/settings.j2", settings=settings, elastic=elastic, prover=prover)
@@ -176,7 +176,7 @@ def scheduler(node: NodeView, settings: Settings) -> Yields:
     config, unit = Template(f"{_ETC}/sched_config", "torque/sched_config.j2"), _unit("pbs_sched")
     yield from (keeper, config, unit)
     yield Service("pbs_sched", restart_on=[config, unit])
-    yield Listening(SCHEDULER_PORT)
+    yield from (Listening(SCHEDULER_PORT), Reserved(SCHEDULER_PORT))
     yield Succeeds("Torque's scheduler cannot delete jobs", 'grep -q keep-jobs.so "/proc/$(pgrep -xn pbs_sched)/maps"')
 
 
@@ -196,4 +196,4 @@ def worker(node: NodeView, settings: Settings) -> Yields:
     )
     # A new pbs_mom cannot learn the exit status of the jobs that the old one started.
     yield Service("pbs_mom", restart_on=[unit], disruptive=True)
-    yield Listening(MOM_PORT)
+    yield from (Listening(MOM_PORT), Reserved(MOM_PORT))

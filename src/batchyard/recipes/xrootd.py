@@ -6,7 +6,7 @@ from ipaddress import IPv4Network
 
 from pydantic import Field
 
-from batchyard.model.checks import Listening, Port, Roster, Succeeds
+from batchyard.model.checks import Listening, Port, Reserved, Roster, Succeeds, Uncallable
 from batchyard.model.cluster import VolumeName
 from batchyard.model.errors import InputError, unknown
 from batchyard.model.recipe import Attributes, Yields, recipe
@@ -85,7 +85,7 @@ def _daemons(
     yield from (Port(port, guests=settings.guests, exact=True, purpose="xrootd"), *behind_firewall(*units))
     yield Service(f"xrootd@{part}", restart_on=[config, *more], phase=phase)
     yield Service(f"cmsd@{part}", restart_on=[config], phase=phase)
-    yield Listening(port)
+    yield from (Listening(port), Reserved(port), Uncallable(CLUSTER_PORT))
 
 
 @recipe("xrootd.redirector", Settings)
@@ -93,7 +93,7 @@ def redirector(node: NodeView, settings: Settings) -> Yields:
     peers = node.cluster.all(recipe="xrootd.server")
     subscribers = dict.fromkeys(["127.0.0.1", node.address, *(peer.address for peer in peers)])
     yield from _daemons(node, settings, "redirector", REDIRECTOR_PORT, "", subscribers=subscribers)
-    yield from (Listening(CLUSTER_PORT), Port(CLUSTER_PORT, exact=True))
+    yield from (Listening(CLUSTER_PORT), Port(CLUSTER_PORT, exact=True), Reserved(CLUSTER_PORT))
     yield Roster("xrootd's redirector", _SERVERS, tuple(peer.name for peer in peers))
 
 

@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, suppre
 from typing import IO, Any, Self
 
 from batchyard.batch.protocol import as_user
-from batchyard.model.errors import BatchyardError, InputError, last_lines, printable
+from batchyard.model.errors import BatchyardError, InputError, last_line, printable
 from batchyard.probing.run import WORKSPACE
 from batchyard.progress import Progress
 from batchyard.shell import line
@@ -80,7 +80,7 @@ class Crew:
             why = str(error)
         except (OSError, EOFError, ValueError):
             said = self._complaints[name].result() if self._complaints[name].wait(5) else b""
-            why = last_lines(said.decode(errors="replace"), 1).strip() or "its agent has ended"
+            why = last_line(said) or "its agent has ended"
         self.ready.pop(name, None)
         self.failures[name] = BatchyardError(f"{name}: {printable(why)}")
         self._progress.step(name, "failed", last=True)

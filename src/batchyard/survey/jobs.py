@@ -11,7 +11,7 @@ from math import ceil
 
 from batchyard.batch.monitor import Monitor
 from batchyard.batch.protocol import Queue, Submission, Worker
-from batchyard.model.errors import BatchyardError, last_lines, printable
+from batchyard.model.errors import BatchyardError, last_line
 from batchyard.model.schema import shown_duration
 from batchyard.probing.run import Answers, Bundle
 from batchyard.progress import Progress
@@ -45,6 +45,7 @@ class ProbeJobs:
     def run(self, nodes: Sequence[str], states: Mapping[str, Worker], bundle: Bundle, seconds: float) -> None:
         """Idle workers first. A job that has not run after so many seconds is cancelled."""
         self._nodes, self._bundle, self._sent = list(nodes), bundle, time.time()
+        self._numbers = {node: number for number, node in enumerate(nodes)}
         for node in nodes:
             if node not in states or not states[node].takes_jobs:
                 why = f"is {states[node].state}" if node in states else "has not joined"
@@ -79,7 +80,7 @@ class ProbeJobs:
         self._progress.step(node, "failed", last=True)
 
     def _submit(self, node: str) -> None:
-        script = _JOB.format(folder=self._folder, number=self._nodes.index(node))
+        script = _JOB.format(folder=self._folder, number=self._numbers[node])
         minutes = 1 + ceil(self._bundle.seconds / 60)
         try:
             job = Submission(self._user, node, script, options=self._options, minutes=minutes)
@@ -107,7 +108,7 @@ class ProbeJobs:
             self.failures.pop(node, None)
             try:
                 if ending == "failed":
-                    raise BatchyardError(printable(last_lines(data.decode(errors="replace"), 1).strip()))
+                    raise BatchyardError(last_line(data))
                 self.answers[node] = self._bundle.read(data, node, self._sent, time.time())
                 self._progress.step(node, "probed", last=True)
             except BatchyardError as error:

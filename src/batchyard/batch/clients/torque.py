@@ -8,7 +8,7 @@ from xml.etree.ElementTree import Element
 
 from batchyard.batch.protocol import SILENT, Demand, Job, JobState, Submission, Worker, WorkerState, in_lots
 from batchyard.batch.replies import BOARD, elements, node_of
-from batchyard.model.errors import BatchyardError, last_lines
+from batchyard.model.errors import BatchyardError
 from batchyard.shell import Shell, line
 
 _STATES: dict[str, JobState] = {"R": "running", "E": "running", "S": "running", "C": "ended"}
@@ -81,7 +81,7 @@ class TorqueClient:
     def workers(self, jobs: Sequence[Job] | None = None) -> dict[str, Worker]:
         reply = self._head.run("pbsnodes -x")
         if reply.status and not re.search(b"node list is empty|No nodes found", reply.err):
-            said = last_lines(reply.err.decode(errors="replace"), 2)
+            said = reply.complaint(2)
             raise BatchyardError(f"{self._head.name} could not list Torque's nodes:\n{said}")
         workers = {} if reply.status else parse_workers(reply.text, self._mark)
         self._listed = {name.removesuffix(BOARD): name for name in workers}

@@ -68,7 +68,7 @@ class Job:
         self._path, self._task, self._scratch = path, task, scratch
         self._work = path.parent.parent
         self._folder, self._most = Folder(self._work.parent.parent), task["transfers"]
-        self._log, self._failures = scratch / "log", 0
+        self._log, self._failures, self._has_stopped = scratch / "log", 0, False
         self._coming: dict[int, Future[list[Path]]] = {}  # inputs, by file
         self._together = groups.MOST_FILES
 
@@ -91,7 +91,7 @@ class Job:
             for analysis in range(len(self._task["commands"])):
                 if own := [step for steps in lot for step in steps if step["analysis"] == analysis]:
                     self._take_all(own, self._together if "groups" in own[0] else 1)
-            if self._should_stop():
+            if self._has_stopped:
                 return
             for file in (self._file_of(steps[0]) for steps in lot):
                 wait([self._coming.pop(file)])
@@ -104,7 +104,9 @@ class Job:
         return self._file_of(step), step.get("size", -1)
 
     def _should_stop(self) -> bool:
-        return self._failures >= _FAILURES_IN_A_ROW or self._folder.halt in ("cancel", "now")
+        if self._failures >= _FAILURES_IN_A_ROW or self._folder.halt in ("cancel", "now"):
+            self._has_stopped = True
+        return self._has_stopped
 
     def _fetch(self, lot: Sequence[list[Row]]) -> None:
         """In the background, after those that are under way."""

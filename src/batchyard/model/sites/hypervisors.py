@@ -144,7 +144,7 @@ def _listed(value: object) -> object:
 
 
 class LibvirtSite(HypervisorSite, RemoteSite):
-    driver = "batchyard.providers.libvirt.remote:Libvirt"
+    driver = "batchyard.providers.libvirt.site:Libvirt"
 
     uri: Uri | None = None
     hypervisors: Annotated[tuple[Host, ...], BeforeValidator(_listed)] = Field(default=(), max_length=MOST_HYPERVISORS)

@@ -17,15 +17,15 @@ from batchyard.model.sites.hypervisors import LabSite
 from batchyard.progress import Progress
 from batchyard.providers import needs
 from batchyard.providers.lab.client import LAB_MASKS, Lab, free_lab_subnet
-from batchyard.providers.lab.gauge import LabGauge
+from batchyard.providers.lab.load import LabReader
 from batchyard.providers.lab.locks import LockFile
 from batchyard.providers.libvirt import xml
+from batchyard.providers.libvirt.census import Domain
 from batchyard.providers.libvirt.connection import Connection
 from batchyard.providers.libvirt.fleet import Fleet
 from batchyard.providers.libvirt.hosts import Hosts
 from batchyard.providers.libvirt.hypervisor import Capacity, Hypervisor
 from batchyard.providers.libvirt.names import Names
-from batchyard.providers.libvirt.survey import Domain
 from batchyard.providers.protocol import Entry, Means, SiteUnreachableError
 from batchyard.providers.stored import Record
 from batchyard.tasks import each, polls
@@ -186,8 +186,10 @@ class LabMachines(Fleet[LabSite]):
             self._lab.run("wire", card.bridge, card.mtu or 1500)
         super()._bring_up_network(record)
 
-    def gauge(self, host: str) -> LabGauge:
-        return LabGauge(host, f"batchyard-{self._lab.sockets.name}/hypervisors/{host}", self.hosts.all[host].capacity())
+    def load_reader(self, host: str) -> LabReader:
+        return LabReader(
+            host, f"batchyard-{self._lab.sockets.name}/hypervisors/{host}", self.hosts.all[host].capacity()
+        )
 
     def tidy(self) -> None:
         self.open(self.means.progress)

@@ -5,12 +5,12 @@ from dataclasses import replace
 
 from batchyard.model.errors import BatchyardError, InputError, unknown
 from batchyard.model.layout import pool_of
+from batchyard.providers.libvirt.census import Census
 from batchyard.providers.libvirt.hypervisor import Capacity
-from batchyard.providers.libvirt.load import Gauge, ShellGauge
+from batchyard.providers.libvirt.load import LoadReader, ShellReader
 from batchyard.providers.libvirt.migration import Migration
 from batchyard.providers.libvirt.provider import H, Hypervisors
 from batchyard.providers.libvirt.room import rooms
-from batchyard.providers.libvirt.survey import Survey
 from batchyard.providers.placement import Room, place
 from batchyard.providers.protocol import Migrating, Shape, foreign
 from batchyard.providers.stored import Tags
@@ -20,7 +20,7 @@ class Fleet(Hypervisors[H], Migrating[H]):
     _tls = True
 
     def tidy(self) -> None:
-        found = self._survey()
+        found = self._take_census()
         if not found.record:
             return
         placement = found.placement
@@ -76,7 +76,7 @@ class Fleet(Hypervisors[H], Migrating[H]):
         return place([self.shape(machines[node].tags) for node in nodes], self.rooms(), self.site.placement, allowed)
 
     def migrate(self, node: str, goal: str) -> None:
-        self._survey()
+        self._take_census()
         migration = self.begin_move(node, goal)
         try:
             migration.run()
@@ -114,14 +114,14 @@ class Fleet(Hypervisors[H], Migrating[H]):
     def bare_rooms(self, hosts: Collection[str]) -> list[tuple[Room, Capacity]]:
         """As these hosts would be with no domain, and with disks enough."""
         capacities = self.hosts.ask(lambda host: replace(host.capacity(), free_disk=None), hosts)
-        empty = Survey(dict.fromkeys(capacities, ()))
+        empty = Census(dict.fromkeys(capacities, ()))
         return [(room, capacities[room.host]) for room in rooms(self.site, empty, capacities, self._names, {})]
 
     def is_saved(self, node: str) -> bool:
         return self._host_of(node).is_saved(node)
 
-    def gauge(self, host: str) -> Gauge:
-        return ShellGauge(host, self.shell_on(host))
+    def load_reader(self, host: str) -> LoadReader:
+        return ShellReader(host, self.shell_on(host))
 
     def plan_fencing(self, hosts: Collection[str]) -> dict[str, bool]:
         found = self._found

@@ -13,12 +13,12 @@ import libvirt
 
 from batchyard.model.errors import InputError, unknown
 from batchyard.providers.libvirt import xml
+from batchyard.providers.libvirt.census import Domain
 from batchyard.providers.libvirt.connection import Connection, remote
 from batchyard.providers.libvirt.load import Usage, usage_of
 from batchyard.providers.libvirt.locks import LockDomain
-from batchyard.providers.libvirt.names import IMAGE, Names
+from batchyard.providers.libvirt.names import Names, image_key
 from batchyard.providers.libvirt.storage import Storage, found, set_note
-from batchyard.providers.libvirt.survey import Domain
 from batchyard.providers.protocol import MachineState, Shape
 from batchyard.providers.stored import Record, Tags
 from batchyard.tasks import Semaphore, each
@@ -274,7 +274,7 @@ class Hypervisor:
     def _image_sizes(self, keys: Collection[str]) -> dict[str, int]:
         sizes, pool = Counter[str](), self._standing_pool()
         for volume in pool.listAllVolumes() if pool else ():
-            if (name := volume.name()).startswith(IMAGE) and (key := name.split(".")[1]) in keys:
+            if (key := image_key(volume.name())) and key in keys:
                 sizes[key] += volume.info()[2]
         return sizes
 

@@ -14,7 +14,7 @@ from batchyard.progress import Progress
 from batchyard.providers.libvirt.connection import remote
 from batchyard.providers.libvirt.hosts import Hosts
 from batchyard.providers.libvirt.hypervisor import Hypervisor
-from batchyard.providers.libvirt.names import IMAGE
+from batchyard.providers.libvirt.names import IMAGE, image_key
 from batchyard.providers.libvirt.storage import Storage
 from batchyard.providers.protocol import Image
 from batchyard.tasks import Once, Semaphore
@@ -38,11 +38,7 @@ def whole(files: Collection[str]) -> dict[str, str]:
     return {name: checksum for name, _, checksum in marks if checksum and name in files}
 
 
-def key_of(file: str) -> str | None:
-    return file.split(".")[1] if file.startswith(IMAGE) else None
-
-
-class Shelf:
+class ImagePool:
     """A pool, as a place for images."""
 
     def __init__(self, host: Hypervisor, repository: str | None = None) -> None:
@@ -89,7 +85,7 @@ class Shelf:
         return self._storage().sha256(name) == checksum
 
     @remote
-    def clone(self, name: str, source: "Shelf") -> None:
+    def clone(self, name: str, source: "ImagePool") -> None:
         """qemu-img lays a disk out anew as it copies, so the copy has a checksum of its own, which is not taken."""
         (theirs := source._storage()).names()
         self._cleared(name).copy(name, name, theirs)
@@ -98,7 +94,7 @@ class Shelf:
 
 def _link(host: Hypervisor, name: str, file: Path | None) -> bool:
     if is_linked := bool(file and file.exists() and host.link_in(name, file)):
-        Shelf(host).mark(name)
+        ImagePool(host).mark(name)
     return is_linked
 
 
@@ -115,14 +111,14 @@ class Carrier:
     def bring(self, host: Hypervisor, files: Mapping[str, Path | None]) -> None:
         def work() -> None:
             with host.pool_turn:
-                present = Shelf(host).whole()
+                present = ImagePool(host).whole()
                 lacking = {name: file for name, file in files.items() if name not in present}
                 if copies := [name for name, file in lacking.items() if not _link(host, name, file)]:
-                    self._progress.step(f"image for {host.name}", f"copying {key_of(copies[0])}")
+                    self._progress.step(f"image for {host.name}", f"copying {image_key(copies[0])}")
                     for name in copies:
                         file = given if (given := lacking[name]) and given.exists() else None
                         if not self._from_repository(host, name, file):
-                            self._put(Shelf(host), name, file)
+                            self._put(ImagePool(host), name, file)
                     self._progress.step(f"image for {host.name}", "done", last=True)
 
         self._once((host.name, *files), work)
@@ -130,7 +126,7 @@ class Carrier:
     def _from_repository(self, host: Hypervisor, name: str, file: Path | None) -> bool:
         if not self._repository:
             return False
-        repository = Shelf(host, self._repository)
+        repository = ImagePool(host, self._repository)
 
         def stock() -> None:
             if not ((checksum := repository.whole().get(name)) and repository.is_sound(name, checksum)):
@@ -142,25 +138,25 @@ class Carrier:
                     self._put(repository, name, file)
                     self._once(name, lambda: None)
                 self._once(name, stock)
-                Shelf(host).clone(name, repository)
+                ImagePool(host).clone(name, repository)
         except BatchyardError as error:
             self._progress.say(f"The image repository failed, so {host.name} gets a copy from here: {error}")
             return False
         return True
 
-    def _put(self, shelf: Shelf, name: str, file: Path | None) -> None:
+    def _put(self, pool: ImagePool, name: str, file: Path | None) -> None:
         if file:
             with file.open("rb") as source:
-                shelf.put(name, source)
+                pool.put(name, source)
             return
         for other in self._hosts.answering:
             with tempfile.TemporaryFile(dir="/var/tmp") as kept:
                 checksum = None
                 with suppress(BatchyardError):  # the next host may have a sound copy
-                    if found := (theirs := Shelf(self._hosts[other])).whole().get(name):
+                    if found := (theirs := ImagePool(self._hosts[other])).whole().get(name):
                         theirs.get(name, found, kept)
                         checksum = found
                 if checksum:
-                    shelf.put(name, kept)
+                    pool.put(name, kept)
                     return
         raise BatchyardError(f"no sound copy of {name} is at hand; bake it anew with: batchyard upgrade --refresh")

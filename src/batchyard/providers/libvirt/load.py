@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from batchyard.model.errors import BatchyardError, last_lines
+from batchyard.model.errors import BatchyardError, last_line
 from batchyard.providers.stored import Tags
 from batchyard.shell import line
 
@@ -65,13 +65,13 @@ def parse_totals(text: str) -> Totals:
     return Totals(counters, sum(name.removeprefix("cpu").isdecimal() for name in first), memory)
 
 
-class Gauge(Protocol):
+class LoadReader(Protocol):
     def read(self) -> Totals: ...
 
     def close(self) -> None: ...
 
 
-class ShellGauge:
+class ShellReader:
     """One shell stays open on the host, and answers each line with a reading."""
 
     def __init__(self, host: str, shell: Sequence[str]) -> None:
@@ -90,7 +90,7 @@ class ShellGauge:
                 said += more
             return parse_totals(said.decode(errors="replace"))
         except (OSError, KeyError, ValueError, IndexError):
-            cause = last_lines(said.decode(errors="replace"), 1).strip() or "its shell has ended"
+            cause = last_line(said) or "its shell has ended"
             raise BatchyardError(f"{self._host} does not tell its load: {cause}") from None
 
     def close(self) -> None:

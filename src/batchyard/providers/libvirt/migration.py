@@ -1,6 +1,7 @@
 """Moves one running domain. The record names both hosts meanwhile, so `tidy` can finish after a kill."""
 
 from collections.abc import Callable
+from contextlib import closing
 from pathlib import PurePosixPath
 
 import libvirt
@@ -51,6 +52,19 @@ class Migration:
 
     def run(self, rate: float | None = None, is_wanted: Callable[[], bool] = lambda: True) -> None:
         """At no more than `rate` bytes a second. `is_wanted` is asked when all is ready at the goal."""
+        with closing(self.connection):
+            parameters = self._prepare(rate)
+            try:
+                if not is_wanted():
+                    raise BatchyardError("it was too late")
+                self._migrate(parameters)
+            except BatchyardError as error:
+                raise BatchyardError(
+                    f"{self._tags.node} did not move to {self._goal.name}: {error}{self._advice(str(error))}"
+                ) from None
+
+    def _prepare(self, rate: float | None) -> dict[str, object]:
+        """Make the machine's files at the goal, and give libvirt's parameters."""
         tags, goal, definitions = self._tags, self._goal, self._definitions()
         parameters: dict[str, object] = {libvirt.VIR_MIGRATE_PARAM_URI: f"tcp://{_bracketed(goal.address)}"}
         if not self._shared:
@@ -63,16 +77,7 @@ class Migration:
         if rate:
             parameters[libvirt.VIR_MIGRATE_PARAM_BANDWIDTH] = max(int(rate) >> 20, 1)
         goal.connection()
-        try:
-            if not is_wanted():
-                raise BatchyardError("it was too late")
-            self._migrate(parameters)
-        except BatchyardError as error:
-            raise BatchyardError(
-                f"{tags.node} did not move to {goal.name}: {error}{self._advice(str(error))}"
-            ) from None
-        finally:
-            self.connection.close()
+        return parameters
 
     @remote
     def _migrate(self, parameters: dict[str, object]) -> None:

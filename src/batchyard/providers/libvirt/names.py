@@ -5,6 +5,10 @@ from dataclasses import dataclass
 IMAGE = "batchyard-image."
 
 
+def image_key(file: str) -> str | None:
+    return file.split(".")[1] if file.startswith(IMAGE) else None
+
+
 @dataclass(frozen=True)
 class Names:
     cluster: str

@@ -10,13 +10,13 @@ from batchyard.model.schema import shown_size
 from batchyard.model.sites.hypervisors import HypervisorSite
 from batchyard.progress import Progress
 from batchyard.providers.libvirt import images, xml
+from batchyard.providers.libvirt.census import Census, census
 from batchyard.providers.libvirt.hosts import Hosts
 from batchyard.providers.libvirt.hypervisor import Hypervisor
 from batchyard.providers.libvirt.locks import EveryHost
-from batchyard.providers.libvirt.names import Names
+from batchyard.providers.libvirt.names import Names, image_key
 from batchyard.providers.libvirt.records import Records
 from batchyard.providers.libvirt.room import free_gpus, rooms
-from batchyard.providers.libvirt.survey import Survey, survey
 from batchyard.providers.placement import Room, place
 from batchyard.providers.protocol import (
     Image,
@@ -50,13 +50,13 @@ class Hypervisors(Provider[H]):
         self._records = Records(hosts, shared=site.shared_storage)
         self._carrier = images.Carrier(hosts, repository, means.progress)
         self._repository = repository
-        self._seen: Survey | None = None
+        self._seen: Census | None = None
         if site.shared_storage:
             for host in hosts.all.values():
                 host.pool_turn = next(iter(hosts.all.values())).pool_turn
 
-    def _survey(self) -> Survey:
-        found = survey(self._names, self.hosts.ask(lambda host: host.domains()), self.hosts.all)
+    def _take_census(self) -> Census:
+        found = census(self._names, self.hosts.ask(lambda host: host.domains()), self.hosts.all)
         if not found.record and 2 * len(found.domains) <= len(self.hosts.all):
             raise SiteUnreachableError(next(iter(self.hosts.silent.values())))
         self._records.read(found)
@@ -64,8 +64,8 @@ class Hypervisors(Provider[H]):
         return found
 
     @property
-    def _found(self) -> Survey:
-        return self._seen or self._survey()
+    def _found(self) -> Census:
+        return self._seen or self._take_census()
 
     @property
     def _record(self) -> Record:
@@ -89,7 +89,7 @@ class Hypervisors(Provider[H]):
         return [self._names.volume(node, name) for name in names]
 
     def observe(self) -> Observation:
-        found = self._survey()
+        found = self._take_census()
         fenced, others = found.placement.fenced, found.others
         return Observation(
             found.record and self._records.whole(found.record),
@@ -146,7 +146,7 @@ class Hypervisors(Provider[H]):
                 )
 
     def check(self, create: Sequence[Shape], start: Collection[str]) -> None:
-        found = self._survey()
+        found = self._take_census()
         self._records.require_quorum(found.placement.fenced)
         for name, domains in found.domains.items():
             if any(each.definition.name == self._names.record and not each.definition.record for each in domains):
@@ -253,7 +253,7 @@ class Hypervisors(Provider[H]):
             self.hosts[host].grow(shape, machine.tags if machine else None)
 
     def keep_disk(self, node: str, label: str) -> str:
-        if node not in self._survey().placement.hosts:
+        if node not in self._take_census().placement.hosts:
             return ""
         host, disk, name = self._host_of(node), self._disks(node)[0], self._names.file(node, f"kept-{label}.qcow2")
         if disk not in self._records.disks(host.name) or disk not in host.files():
@@ -271,7 +271,7 @@ class Hypervisors(Provider[H]):
         return not self.site.shared_storage and any(name.startswith(mark) for name in self._records.volumes(host))
 
     def destroy(self, nodes: Collection[str]) -> None:
-        if not (found := self._survey()).record:
+        if not (found := self._take_census()).record:
             return
         self._records.require_quorum(found.placement.fenced)
         for node in found.unknown.keys() & set(nodes):
@@ -292,7 +292,7 @@ class Hypervisors(Provider[H]):
         return self._host_of(node).read(self._disks(node)[2]).decode(errors="replace")
 
     def release(self, *, delete_data: bool) -> None:
-        if not (record := self._survey().record):
+        if not (record := self._take_census().record):
             return
         hosts, own = self.hosts.answering, self._records
         own.delete({host: [*own.disks(host), *(own.volumes(host) if delete_data else ())] for host in hosts})
@@ -305,10 +305,8 @@ class Hypervisors(Provider[H]):
             self._seen = None
 
     def unused_images(self) -> set[str]:
-        present = {
-            images.key_of(name) for names in self.hosts.ask(lambda host: host.files()).values() for name in names
-        }
-        definitions = [domain.definition for domains in self._survey().domains.values() for domain in domains]
+        present = {image_key(name) for names in self.hosts.ask(lambda host: host.files()).values() for name in names}
+        definitions = [domain.definition for domains in self._take_census().domains.values() for domain in domains]
         if self.site.shared_storage and self.hosts.silent:
             return set()  # its machines may use any
         tags = [Tags.read(each.tags, f"the domain {each.name}") for each in definitions if each.tags]
@@ -320,7 +318,7 @@ class Hypervisors(Provider[H]):
     def delete_images(self, keys: Collection[str]) -> None:
         self._carrier = images.Carrier(self.hosts, self._repository, self.means.progress)
         if keys:
-            self.hosts.ask(lambda host: host.delete([name for name in host.files() if images.key_of(name) in keys]))
+            self.hosts.ask(lambda host: host.delete([name for name in host.files() if image_key(name) in keys]))
 
     def close(self) -> None:
         self.hosts.close()

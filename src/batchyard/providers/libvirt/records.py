@@ -4,8 +4,8 @@ import time
 from collections.abc import Collection, Iterable, Mapping
 
 from batchyard.model.errors import listed
+from batchyard.providers.libvirt.census import Census, is_quorate
 from batchyard.providers.libvirt.hosts import Hosts
-from batchyard.providers.libvirt.survey import Survey, is_quorate
 from batchyard.providers.protocol import SiteUnreachableError
 from batchyard.providers.stored import Record
 
@@ -18,7 +18,7 @@ class Records:
         self._shared = shared
         self._owned: dict[str, Record] = {}
 
-    def read(self, found: Survey) -> None:
+    def read(self, found: Census) -> None:
         self._owned = {"": found.record} if self._shared and found.record else dict(found.records)
 
     def _key(self, host: str) -> str:

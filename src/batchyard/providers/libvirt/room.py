@@ -4,9 +4,9 @@ from collections.abc import Collection, Iterable, Mapping
 
 from batchyard.model.layout import pool_of
 from batchyard.model.sites.hypervisors import HypervisorSite
+from batchyard.providers.libvirt.census import Census, Domain
 from batchyard.providers.libvirt.hypervisor import Capacity
 from batchyard.providers.libvirt.names import Names
-from batchyard.providers.libvirt.survey import Domain, Survey
 from batchyard.providers.placement import Room
 from batchyard.providers.stored import Tags
 
@@ -19,7 +19,7 @@ def free_gpus(site: HypervisorSite, host: str, domains: Iterable[Domain]) -> lis
 
 def rooms(
     site: HypervisorSite,
-    found: Survey,
+    found: Census,
     capacities: Mapping[str, Capacity],
     names: Names,
     groups: Mapping[str, str],

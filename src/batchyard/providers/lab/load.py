@@ -9,7 +9,7 @@ from batchyard.providers.libvirt.hypervisor import Capacity
 from batchyard.providers.libvirt.load import Counters, Totals
 
 
-class LabGauge:
+class LabReader:
     def __init__(self, host: str, cgroup: str, capacity: Capacity) -> None:
         self._host, self._cgroup, self._capacity = host, f"{cgroup}/cgroup.procs", capacity
         self._ticks: dict[str, int] = {}

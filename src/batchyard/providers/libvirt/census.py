@@ -27,7 +27,7 @@ class Copy(NamedTuple):
 
 
 @dataclass
-class Survey:
+class Census:
     domains: Mapping[str, Sequence[Domain]]  # of each host that answers
     record: Record | None = None  # the newest, with the nodes where they really are
     records: dict[str, Record] = field(default_factory=dict)  # each host's own
@@ -50,7 +50,7 @@ def _renamed(placement: Placement, names: Mapping[str, str]) -> Placement:
     return placement.model_copy(update={"hosts": hosts, "moving": moving})
 
 
-def _read_records(found: Survey, names: Names) -> None:
+def _read_records(found: Census, names: Names) -> None:
     everywhere = [
         (host, Record.read(text, f"the domain {domain.definition.name} on {host}"))
         for host, domains in found.domains.items()
@@ -74,7 +74,7 @@ def _read_records(found: Survey, names: Names) -> None:
     found.record = newest.model_copy(update={"placement": _renamed(newest.placement, former)})
 
 
-def _copies(found: Survey, record: Record, names: Names) -> dict[str, list[Copy]]:
+def _copies(found: Census, record: Record, names: Names) -> dict[str, list[Copy]]:
     copies: defaultdict[str, list[Copy]] = defaultdict(list)
     for host, domains in found.domains.items():
         for domain in domains:
@@ -93,8 +93,8 @@ def _silence(host: str, listed: Collection[str], fenced: Collection[str]) -> str
     return f"its volumes are on {host}, which is fenced" if host in fenced else f"its hypervisor {host} does not answer"
 
 
-def survey(names: Names, domains: Mapping[str, Sequence[Domain]], listed: Collection[str]) -> Survey:
-    _read_records(found := Survey(domains), names)
+def census(names: Names, domains: Mapping[str, Sequence[Domain]], listed: Collection[str]) -> Census:
+    _read_records(found := Census(domains), names)
     if not (record := found.record):
         return found
     placement, copies = record.placement, _copies(found, record, names)
