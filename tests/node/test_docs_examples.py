@@ -6,7 +6,7 @@ from yard import examples
 
 
 def test_own_recipe_role_template_deploy_and_script(yard):
-    for path, text in (examples("extending.md") | examples("commands.md")).items():
+    for path, text in (examples("extending.md") | examples("library.md")).items():
         yard.write(path, text)
     assert "Make room for data sets" in yard.deploy("--dry").all
     yard.deploy("-y")
