@@ -48,7 +48,7 @@ def shown(source: str) -> str:
 
 @cache
 def tls() -> ssl.SSLContext:
-    known = next(filter(os.path.exists, _AUTHORITIES), None)
+    known = next(filter(os.path.exists, (os.environ.get("SSL_CERT_FILE", ""), *_AUTHORITIES)), None)
     return ssl.create_default_context(cafile=known, capath=_GRID if Path(_GRID).is_dir() else None)
 
 
@@ -62,7 +62,7 @@ def http_reply(url: str, seconds: float = SILENT_SECONDS, method: str = "GET") -
         secret = base64.b64encode(urllib.parse.unquote_to_bytes(login)).decode()
         request.add_unredirected_header("Authorization", f"Basic {secret}")
     try:
-        with _opener(is_secure=parts.scheme == "https").open(request, timeout=seconds) as reply:
+        with _opener().open(request, timeout=seconds) as reply:
             yield reply
     except urllib.error.HTTPError as error:
         error.close()
@@ -73,9 +73,16 @@ def http_reply(url: str, seconds: float = SILENT_SECONDS, method: str = "GET") -
         raise OSError(f"the server's answer is broken: {error!r}") from None
 
 
+class _Secure(urllib.request.HTTPSHandler):
+    """Reads the authorities only when they are needed, which may be after a redirect."""
+
+    def https_open(self, req: urllib.request.Request) -> http.client.HTTPResponse:
+        return self.do_open(http.client.HTTPSConnection, req, context=tls())
+
+
 @cache
-def _opener(*, is_secure: bool) -> urllib.request.OpenerDirector:
-    return urllib.request.build_opener(*([urllib.request.HTTPSHandler(context=tls())] if is_secure else []))
+def _opener() -> urllib.request.OpenerDirector:
+    return urllib.request.build_opener(_Secure)
 
 
 def _read(source: io.BufferedIOBase) -> Iterator[bytes]:

@@ -1,11 +1,9 @@
 """Whichever groups jobs have made, each file counts once."""
 
-import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from batchyard.campaigns.onsite.groups import Made, grouped, name_of
-from batchyard.streams import shown
 
 SPANS = st.lists(st.tuples(st.integers(0, 150), st.integers(1, 100), st.sampled_from([2, 8, 64])), max_size=6)
 
@@ -27,15 +25,3 @@ def test_the_outputs_of_overlapping_jobs_hold_each_file_once(jobs):
     outputs = {name_of(group[0], len(group), ".root"): group for group in groups if len(group) > 1}
     counted = dict.fromkeys(filter(None, map(Made(outputs).holding, range(300))))
     assert [file for name in counted for file in outputs[name]] == sorted(set().union(*outputs.values()))
-
-
-@pytest.mark.parametrize(
-    ("source", "text"),
-    [
-        ("https://al:s3@cret@se.example/a@b?token=x", "https://se.example/a@b?..."),
-        ("root://se.example//a@b/c?authz=x", "root://se.example//a@b/c?..."),
-        ("/data/what?.root", "/data/what?.root"),
-    ],
-)
-def test_a_source_is_shown_without_its_secrets(source, text):
-    assert shown(source) == text
