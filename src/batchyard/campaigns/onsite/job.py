@@ -15,13 +15,14 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, wait
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from itertools import groupby
 from pathlib import Path
 
 from batchyard.batch.replies import node_of
 from batchyard.campaigns.onsite import groups
 from batchyard.campaigns.onsite.folder import GROUPS, OUTPUTS, Folder, Row, append, is_there
+from batchyard.campaigns.onsite.openings import openings
 from batchyard.campaigns.onsite.tally import Kind
 from batchyard.campaigns.onsite.transfer import WrongContentError, check_in_place, fetch, publish, remove
 from batchyard.streams import UnavailableError
@@ -176,7 +177,7 @@ class Job:
                 (here / "output").symlink_to(draft)
             else:
                 (here / "output").mkdir()
-            with _all_read(paths if len(steps) > 1 else []):
+            with _all_read(paths) if len(steps) > 1 else nullcontext():
                 made = self._make(steps, paths, here)
             size = publish(made, draft / made.name if self._task["merging"] else draft, output, self._most)
             if name.startswith((OUTPUTS, GROUPS)) and output.is_file():  # no merge writes over it by mistake
@@ -241,11 +242,10 @@ class Job:
 
 @contextmanager
 def _all_read(copies: list[Path]) -> Iterator[None]:
-    """A program that is made for one file passes over the others. A disk that notes no reads tells nothing."""
-    for copy in copies:
-        os.utime(copy, (0, copy.stat().st_mtime))
-    yield
-    if len({bool(found.st_atime) for found in map(os.stat, copies) if found.st_size}) > 1:
+    """A program that is made for one file passes over the others."""
+    with openings(copies := [copy for copy in copies if copy.stat().st_size]) as opened:
+        yield
+    if 0 < len(opened) < len(copies):
         raise StepError("program", "it read only some of its inputs")
 
 
