@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from yard import BIN, HEAD, REPOSITORY, WORKERS, eventually
+from yard import BIN, HEAD, REPOSITORY, WORKERS
 
 pytestmark = pytest.mark.long
 
@@ -89,18 +89,13 @@ def test_clusters_that_start_at_once_get_subnets_of_their_own(yard):
 
 
 def test_a_setting_that_slurmd_refuses_is_named_and_undone_and_leaves_no_worker_stuck(yard):
-    yard.write(
-        "recipes/impatient.py",
-        "import batchyard.lifecycle.proof as p, batchyard.lifecycle.trial as t\np.JOIN_SECONDS = t.JOB_SECONDS = 20",
-    )
     pools = 'Pool("head", roles=["slurm_server"])', 'Pool("worker", roles=["slurm_worker"], count=2)'
     yard.declare(*pools)
     yard.batchyard("up")
     yard.declare(*pools, slurm={"config": {"ProctrackType": "proctrack/cgroup"}})
-    assert "cgroup" in yard.batchyard("up", status=1).stderr.partition("error:")[2]
+    steps, _, errors = yard.batchyard("up", status=1).stderr.partition("error:")
+    assert "cgroup" in errors and "Undo the change in the inventory" in errors and "running a job" not in steps
     yard.declare(*pools)
-    yard.batchyard("up")
-    eventually(lambda: not yard.on("head-1", "squeue -h"), 120)
-    yard.batchyard("up")
+    assert sorted(yard.json("up")["proven"]) == ["worker-1", "worker-2"]
     assert yard.on("head-1", "sinfo -h -t completing -o %N") == ""
     assert sorted(yard.on("head-1", "timeout 30 srun -N2 hostname").split()) == ["worker-1", "worker-2"]

@@ -70,10 +70,9 @@ def summary_lines(status: Status, again: str) -> Iterator[str]:
         yield f"{status.state}: {counts}{lacks * bool(status.failed or status.merges)}"
         yield from (f"merged: {file}" for file in status.merged)
         yield from ["A partial set is not merged, unless you add --partial."] * status.unmerged
-        yield f"To do the rest: {again} --resume"
-        yield from ["To use a mended program, add the command again, with its --merge and --with."] * bool(
-            status.failed
-        )
+        if status.failed:
+            yield f"To go on with a mended program or merge: {again} --resume [--merge ...] [--with ...] -- COMMAND"
+        yield f"To do the rest with the same programs: {again} --resume"
     else:
         yield f"{'cancelled' if status.is_cancelled else status.state}: {counts}; {_detail(status)}"
         yield from [f"note: {status.note}"] * bool(status.note)

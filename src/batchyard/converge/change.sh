@@ -160,7 +160,11 @@ give_up_on() {
     rm -rf "$state/before/$1"
     systemctl daemon-reload
     systemctl reset-failed -- "$1" || :
-    ! systemctl restart -- "$1" || echo "$1 has its former files back, and was started with those."
+    if systemctl restart -- "$1" && sleep 2 && systemctl is-active --quiet -- "$1"; then
+        echo "$1 has its former files back, and runs with those."
+    else
+        echo "$1 has its former files back, and does not run with those either. Undo the change in the inventory."
+    fi
 }
 
 report_failed() {

@@ -19,7 +19,7 @@ from batchyard.providers.cloud.provider import Cloud
 from batchyard.tasks import polls
 
 _PURPOSE = "take the cluster down"
-_NOW = "Wait for them, or interrupt them with: batchyard down --now"
+_NOW = "Wait for them, or add --now to interrupt them."
 
 
 def down(live: LiveCluster, *, confirm: Confirm = refuse, now: bool = False, delete_data: bool = False) -> list[str]:

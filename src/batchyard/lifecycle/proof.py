@@ -139,9 +139,9 @@ def keep_matched(live: LiveCluster, matching: Matching, states: Mapping[str, Wor
     outcome.add(Outcome(defaultdict(list, matching.label(states))))
 
 
-def _witness(live: LiveCluster, batch: Batch) -> tuple[list[str], dict[str, Worker]]:
+def _witness(live: LiveCluster, batch: Batch, failed: Collection[str]) -> tuple[list[str], dict[str, Worker]]:
     """Any idle worker can show that the head works. They take a while to find a new one."""
-    members = set(live.members)
+    members = set(live.members).difference(failed)
     running = [node for node in live.running if node in members and live.blueprint.slots[node].is_worker]
     # One that still has the former system may be too old for this server.
     running = [node for node in running if live.topology.nodes[node].profile is live.blueprint.slots[node]]
@@ -199,7 +199,7 @@ def _prove_workers(
             elif node in new or outcome.changes[node] or node in ours or head_changed:
                 to_try.append(node)
         if not workers and head_changed:
-            to_try, states = _witness(live, batch)
+            to_try, states = _witness(live, batch, outcome.failures)
         for node in to_try:
             live.progress.step(node, "running a job")
         for node, result in trial.run(to_try, states).items():

@@ -11,6 +11,7 @@ from batchyard.lifecycle.decide import crowded
 from batchyard.lifecycle.live import AT_ONCE, LiveCluster
 from batchyard.lifecycle.outcome import Verdict
 from batchyard.lifecycle.plan import plan
+from batchyard.lifecycle.report import counted
 from batchyard.lifecycle.trial import Trial, explain
 from batchyard.model.checks import Listening, Succeeds
 from batchyard.model.errors import BatchyardError, last_lines, listed
@@ -59,7 +60,7 @@ def verify(live: LiveCluster) -> list[Verdict]:
         if server in reachable:
             seconds = _ROSTER_SECONDS if all(verdict.ok for verdict in verdicts) else 0
             missing = proof.unlisted(live, server, roster, roster.nodes, seconds)
-            detail = f"it has not heard from {listed(missing)}" if missing else f"{len(roster.nodes)} nodes"
+            detail = f"it has not heard from {listed(missing)}" if missing else counted(len(roster.nodes), "node")
             verdicts.append(Verdict(f"{roster.name} lists each node", not missing, detail))
     down = {node for node, changes in drift.changes.items() if any(change.action == "start" for change in changes)}
     return verdicts + _jobs(live, [node for node in reachable if node not in down])
