@@ -25,3 +25,7 @@ def test_vms_share_their_homes_and_run_a_job(yard):
     assert yard.json("up")["proven"] == ["worker-1"]
     assert yard.on("worker-1", "findmnt -no FSTYPE /home; . /etc/os-release; echo $VERSION_ID") == "nfs4\n13"
     assert yard.changes() == set()
+    # This kernel's server takes a connection under the uid that it served last, which no firewall rule may mind.
+    for _ in range(3):
+        yard.on("worker-1", "seq 64 | xargs -P16 touch", user="alice")
+        yard.on("worker-1", "systemctl stop home.mount; timeout 60 systemctl start home.mount")

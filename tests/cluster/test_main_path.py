@@ -113,7 +113,7 @@ def test_only_the_documented_ports_are_open(lab):
         rows = [row.split() for row in lab.on(node, "ss -Htuln").splitlines()]
         return {f"{row[4].rpartition(':')[2]}/{row[0]}" for row in rows if not row[4].startswith("127.")}
 
-    tcp = {f"{port}/tcp" for port in (22, 53, 2049, 6817, 8651, 8652)}
+    tcp = {f"{port}/tcp" for port in (22, 53, 649, 6817, 8651, 8652)}
     assert ports("head-1") == tcp | {"53/udp", "123/udp", "8649/udp"}
     assert ports("worker-1") == {"22/tcp", "6818/tcp"}
 

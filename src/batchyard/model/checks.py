@@ -43,7 +43,10 @@ class Port:
 
 @dataclass(frozen=True)
 class Reserved:
-    """A daemon's TCP port, from which no user may answer: any could listen there while the daemon restarts."""
+    """A daemon's TCP port, from which no user may answer: any could listen there while the daemon restarts.
+
+    It is not for a server in the kernel, whose sockets may get a user's uid.
+    """
 
     port: int
     account: str = ""  # the daemon's, if its uid is as high as a user's

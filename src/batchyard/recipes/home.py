@@ -5,7 +5,7 @@ from typing import Annotated
 from pydantic import Field
 
 from batchyard.model.accounts import PROOF_USER
-from batchyard.model.checks import Listening, Reserved, Succeeds
+from batchyard.model.checks import Listening, Succeeds
 from batchyard.model.errors import InputError, listed
 from batchyard.model.recipe import Yields, recipe
 from batchyard.model.resources import Command, Directory, Package, Service, Template
@@ -18,6 +18,9 @@ from batchyard.recipes.selinux import labelled, selinux_allows
 from batchyard.recipes.users import group_of
 from batchyard.recipes.volumes import needs_volume
 
+# Any user could listen on 2049 while the server is away. The firewall cannot tell them apart, as the kernel's server
+# takes a connection under the uid of whomever it served last. NFS's own clients use the ports from 665.
+NFS_PORT = 649
 HOMES = f"{DATA}/home"
 SLOTS = f"{HOMES}/.batchyard-transfers"
 EXISTING = "existing"
@@ -72,7 +75,9 @@ def _from_head(node: NodeView) -> Yields:
     if node.is_head:
         yield from _serve(node)
     local = HOMES if node.is_head else CONTAINER_HOMES if node.is_container else None
-    mount = Template("/etc/systemd/system/home.mount", "home/home.mount.j2", local=local, server=head.address)
+    mount = Template(
+        "/etc/systemd/system/home.mount", "home/home.mount.j2", local=local, server=head.address, port=NFS_PORT
+    )
     yield mount
     yield Service("home.mount", restart_on=[mount], disruptive=True)
     yield Succeeds("/home is the shared one", f"timeout 20 test -d /home/{PROOF_USER} && mountpoint /home")
@@ -100,7 +105,7 @@ def _serve(node: NodeView) -> Yields:
         yield from repeating("homes", "Makes the homes of the directory's new users", make, 120)
     if node.os.family == "el":
         yield from (Directory(f"{STATE}/nfs", once=True), *labelled(node, f"{STATE}/nfs", "var_lib_nfs_t"))
-    config = Template("/etc/nfs.conf.d/batchyard.conf", "home/nfs.conf.j2", state=STATE, phase="install")
+    config = Template("/etc/nfs.conf.d/batchyard.conf", "home/nfs.conf.j2", state=STATE, port=NFS_PORT, phase="install")
     after_volume = needs_volume("nfs-server")
     yield from (config, after_volume, needs_volume("nfsdcld", STATE))
     yield Template("/etc/systemd/system/nfsdcld.service.d/ready.conf", "home/nfsdcld.conf.j2", phase="install")
@@ -113,4 +118,4 @@ def _serve(node: NodeView) -> Yields:
     yield exports
     yield Service("nfs-server", restart_on=[config, after_volume])
     yield Command("export /home to the members", run="exportfs -r", on_change=[exports], phase="join")
-    yield from (Listening(2049), Reserved(2049))
+    yield Listening(NFS_PORT)
