@@ -49,7 +49,9 @@ def shown(source: str) -> str:
 @cache
 def tls() -> ssl.SSLContext:
     known = next(filter(os.path.exists, (os.environ.get("SSL_CERT_FILE", ""), *_AUTHORITIES)), None)
-    return ssl.create_default_context(cafile=known, capath=_GRID if Path(_GRID).is_dir() else None)
+    context = ssl.create_default_context(cafile=known, capath=_GRID if Path(_GRID).is_dir() else None)
+    context.verify_flags &= ~ssl.VERIFY_X509_STRICT  # or nodes with Python 3.13 would refuse servers that others read
+    return context
 
 
 @contextmanager
