@@ -8,12 +8,13 @@ pytestmark = pytest.mark.long
 
 RECIPE = """
 from batchyard import recipe
+from batchyard.recipes.home import NFS_PORT
 from batchyard.recipes.mounts import Guarded, guarded
 
 @recipe("again", late=True)
 def again(node, settings):
-    source = f"{node.cluster.head.address}:/"
-    yield from guarded("/mnt/nfs", Guarded(patience=4), 'stat -f "$1"', source=source, kind="nfs4", options=("hard",))
+    source, options = f"{node.cluster.head.address}:/", ("hard", f"port={NFS_PORT}")
+    yield from guarded("/mnt/nfs", Guarded(patience=4), 'stat -f "$1"', source=source, kind="nfs4", options=options)
 """
 DISKS = {
     "root": {"read_ahead_kb": 512},
