@@ -21,7 +21,8 @@ def confined(node, settings):
 def declare(yard, resources, **attributes):
     yard.write("recipes/confined.py", RECIPE.format(resources))
     yard.write("roles/confined.yaml", "recipes: [confined]")
-    yard.declare('Pool("node", roles=["confined", "slurm_server", "slurm_worker"])', site="lab", **attributes)
+    yard.write("inventories/sites/slow.yaml", "provider: lab\nboot_timeout: 10m")  # SELinux first labels every file
+    yard.declare('Pool("node", roles=["confined", "slurm_server", "slurm_worker"])', site="slow", **attributes)
 
 
 def test_under_apparmor(yard):
