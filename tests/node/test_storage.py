@@ -64,9 +64,9 @@ def test_a_job_writes_to_xrootd(site):
 
 
 def test_the_redirector_hangs_up_on_a_member_that_is_no_data_server(site):
-    call = "bash -c 'read -t 1 </dev/tcp/head-1/1213; echo $?' 2>/dev/null"
+    call = "bash -c 'read -t 0.5 </dev/tcp/head-1/1213; echo $?' 2>/dev/null"
     assert site.on("worker-1", call) == "1"
-    assert site.on("storage-1", call) == "142"  # it awaits the login
+    assert site.on("storage-1", call) == "142"  # it awaits the login, for a second
 
 
 @pytest.mark.parametrize("node", ["storage-1", "head-1"])
